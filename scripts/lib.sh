@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034 # the variables are for the scripts that source this
 # What the scripts in scripts/ and tests/ share. Source it.
 
 REPO=$(readlink -f "${BASH_SOURCE[0]%/*}/..")
