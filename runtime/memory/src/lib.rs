@@ -1,0 +1,208 @@
+//! Guest RAM: one lazy host mapping, seen by the guest as ranges of physical addresses.
+//!
+//! The guest can change any byte at any time, so RAM is reached through volatile slices and never
+//! through a Rust reference.
+
+mod huge;
+mod mapping;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::Advice;
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
+
+use huge::HugePages;
+use mapping::Mapping;
+
+pub const PAGE_SIZE: u64 = 4096;
+pub const HUGE_PAGE_SIZE: u64 = 2 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot map {} MiB of guest memory: {source}; ask for less, or allow overcommit", size >> 20)]
+    Map { size: u64, source: io::Error },
+    #[error("cannot lay out guest memory as {0:#x?}: ranges must ascend in whole 2 MiB pages")]
+    Layout(Vec<Range<u64>>),
+    #[error("{len} bytes at guest address {addr:#x} are not in RAM")]
+    OutOfRange { addr: u64, len: u64 },
+    #[error("cannot return {len} bytes at guest address {addr:#x} to the host: {source}")]
+    Discard { addr: u64, len: u64, source: io::Error },
+}
+
+/// A range of guest-physical addresses, and where it lies in this process.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    pub guest: u64,
+    pub host: u64,
+    pub len: u64,
+}
+
+enum Backing {
+    Anonymous(HugePages),
+    Shared(File),
+}
+
+pub struct GuestRam {
+    memory: GuestMemoryMmap,
+    regions: Vec<Region>,
+    backing: Backing,
+    mapping: Mapping,
+}
+
+impl GuestRam {
+    /// RAM private to this process, on transparent huge pages where the host allows them.
+    pub fn anonymous(ranges: &[Range<u64>]) -> Result<Self, Error> {
+        let size = checked_size(ranges)?;
+        let mapping = Mapping::new(size, None).map_err(|source| Error::Map { size, source })?;
+        let huge = HugePages::enable(&mapping);
+        Self::new(ranges, mapping, Backing::Anonymous(huge))
+    }
+
+    /// RAM in a memfd that another process can map. The ranges lie end to end in the file.
+    pub fn shared(ranges: &[Range<u64>]) -> Result<Self, Error> {
+        let size = checked_size(ranges)?;
+        let map = || {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = File::from(rustix::fs::memfd_create("guest-ram", flags)?);
+            file.set_len(size)?;
+            // If the other process could shrink the file, our next access would raise SIGBUS.
+            rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+            Ok((Mapping::new(size, Some(file.as_fd()))?, file))
+        };
+        let (mapping, file) = map().map_err(|source| Error::Map { size, source })?;
+        Self::new(ranges, mapping, Backing::Shared(file))
+    }
+
+    fn new(ranges: &[Range<u64>], mapping: Mapping, backing: Backing) -> Result<Self, Error> {
+        let layout = || Error::Layout(ranges.to_vec());
+        let (mut regions, mut views, mut offset) = (Vec::new(), Vec::new(), 0);
+        for range in ranges {
+            let (host, len) = (mapping.at(offset), range.end - range.start);
+            let prot = libc::PROT_READ | libc::PROT_WRITE;
+            // SAFETY: the lengths of the ranges add up to that of the mapping, which lives as long
+            // as the views do: both are fields of the result, which only lends them out.
+            let view = unsafe { MmapRegion::build_raw(host, len as usize, prot, 0) };
+            let view = GuestRegionMmap::new(view.map_err(|_| layout())?, GuestAddress(range.start));
+            views.push(view.ok_or_else(layout)?);
+            regions.push(Region { guest: range.start, host: host as u64, len });
+            offset += len;
+        }
+        let memory = GuestMemoryMmap::from_regions(views).map_err(|_| layout())?;
+        Ok(Self { memory, regions, backing, mapping })
+    }
+
+    /// The view that rust-vmm crates take. A clone of it must not outlive `self`.
+    pub fn memory(&self) -> &GuestMemoryMmap {
+        &self.memory
+    }
+
+    pub fn regions(&self) -> &[Region] {
+        &self.regions
+    }
+
+    /// The memfd behind [`GuestRam::shared`].
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        match &self.backing {
+            Backing::Anonymous(_) => None,
+            Backing::Shared(file) => Some(file.as_fd()),
+        }
+    }
+
+    pub fn slice(&self, addr: u64, len: u64) -> Result<VolatileSlice<'_>, Error> {
+        let start = self.mapping.at(self.offset(addr, len)?);
+        // SAFETY: `offset` accepts only spans inside the mapping, which outlives the borrow of
+        // `self`, and every access to it is volatile.
+        Ok(unsafe { VolatileSlice::new(start, len as usize) })
+    }
+
+    /// Gives the whole pages of a span back to the host. The guest next reads them as zeros.
+    pub fn discard(&self, addr: u64, len: u64) -> Result<(), Error> {
+        let offset = self.offset(addr, len)?;
+        let pages = offset.next_multiple_of(PAGE_SIZE)..(offset + len) / PAGE_SIZE * PAGE_SIZE;
+        if pages.is_empty() {
+            return Ok(());
+        }
+        let advice = match &self.backing {
+            Backing::Anonymous(huge) => {
+                huge.before_discard(&self.mapping, &pages);
+                Advice::LinuxDontNeed
+            }
+            Backing::Shared(_) => Advice::LinuxRemove,
+        };
+        self.mapping.advise(pages, advice).map_err(|source| Error::Discard { addr, len, source })
+    }
+
+    /// Where a span of guest addresses starts in the mapping, if one region holds all of it.
+    fn offset(&self, addr: u64, len: u64) -> Result<u64, Error> {
+        let mut base = 0;
+        for region in &self.regions {
+            if let Some(within) = addr.checked_sub(region.guest)
+                && within < region.len
+                && len <= region.len - within
+            {
+                return Ok(base + within);
+            }
+            base += region.len;
+        }
+        Err(Error::OutOfRange { addr, len })
+    }
+}
+
+fn checked_size(ranges: &[Range<u64>]) -> Result<u64, Error> {
+    let whole = |r: &Range<u64>| !r.is_empty() && (r.start | r.end).is_multiple_of(HUGE_PAGE_SIZE);
+    let ascending = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
+    if ranges.is_empty() || !ascending || !ranges.iter().all(whole) {
+        return Err(Error::Layout(ranges.to_vec()));
+    }
+    Ok(ranges.iter().map(|range| range.end - range.start).sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::Bytes;
+
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+    const RANGES: [Range<u64>; 2] = [0..4 * MIB, 8 * MIB..12 * MIB];
+
+    fn both() -> [GuestRam; 2] {
+        [GuestRam::anonymous(&RANGES).unwrap(), GuestRam::shared(&RANGES).unwrap()]
+    }
+
+    #[test]
+    fn a_span_must_lie_in_one_region() {
+        for ram in both() {
+            assert_eq!(ram.slice(8 * MIB, 4 * MIB).unwrap().len() as u64, 4 * MIB);
+            for (addr, len) in [(4 * MIB - 1, 2), (4 * MIB, 0), (1, u64::MAX), (u64::MAX, 2)] {
+                assert!(matches!(ram.slice(addr, len), Err(Error::OutOfRange { .. })));
+                assert!(matches!(ram.discard(addr, len), Err(Error::OutOfRange { .. })));
+            }
+        }
+    }
+
+    #[test]
+    fn discarding_zeroes_whole_pages_and_spares_their_neighbours() {
+        for ram in both() {
+            let pages = ram.slice(8 * MIB, 3 * PAGE_SIZE).unwrap();
+            let mut bytes = vec![1u8; pages.len()];
+            pages.write_slice(&bytes, 0).unwrap();
+
+            ram.discard(8 * MIB + 1, 3 * PAGE_SIZE - 2).unwrap();
+
+            pages.read_slice(&mut bytes, 0).unwrap();
+            assert!(bytes == [[1; 4096], [0; 4096], [1; 4096]].concat());
+        }
+    }
+
+    #[test]
+    fn overlapping_and_unaligned_layouts_are_refused() {
+        for ranges in [[0..4 * MIB, 2 * MIB..6 * MIB], [0..MIB, 2 * MIB..4 * MIB]] {
+            assert!(matches!(GuestRam::anonymous(&ranges), Err(Error::Layout(_))));
+        }
+    }
+}

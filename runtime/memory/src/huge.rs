@@ -1,0 +1,52 @@
+//! Transparent huge pages, without losing small frees to them.
+//!
+//! Discarding part of a huge page only unmaps that part: the host gets it back under memory
+//! pressure at best, and khugepaged fills the hole again. So a huge page is split before a part of
+//! it is discarded, and stays split until the guest frees all of it.
+//!
+//! All of this is advice, which a host without huge pages refuses harmlessly.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use rustix::mm::Advice;
+
+use crate::mapping::Mapping;
+use crate::{HUGE_PAGE_SIZE, PAGE_SIZE};
+
+/// Each page kept split can cost two of the 65,530 mappings that a process may have.
+const MAX_KEPT_SPLIT: usize = 8192;
+
+pub(crate) struct HugePages {
+    /// Offsets of the huge pages that khugepaged is told to leave alone.
+    split: Mutex<BTreeSet<u64>>,
+}
+
+impl HugePages {
+    pub fn enable(mapping: &Mapping) -> Self {
+        let _ = mapping.advise(mapping.all(), Advice::LinuxHugepage);
+        Self { split: Mutex::default() }
+    }
+
+    pub fn before_discard(&self, mapping: &Mapping, pages: &Range<u64>) {
+        let mut split = self.split.lock().unwrap_or_else(PoisonError::into_inner);
+        let first = pages.start - pages.start % HUGE_PAGE_SIZE;
+        for start in (first..pages.end).step_by(HUGE_PAGE_SIZE as usize) {
+            let huge = start..start + HUGE_PAGE_SIZE;
+            if pages.start <= huge.start && huge.end <= pages.end {
+                if split.remove(&start) {
+                    let _ = mapping.advise(huge, Advice::LinuxHugepage);
+                }
+            } else if !split.contains(&start) {
+                if split.len() < MAX_KEPT_SPLIT {
+                    split.insert(start);
+                    let _ = mapping.advise(huge, Advice::LinuxNoHugepage);
+                }
+                // Ageing part of a huge page is the one way to have it split at once.
+                let page = pages.start.max(start);
+                let _ = mapping.advise(page..page + PAGE_SIZE, Advice::LinuxCold);
+            }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! virtio-fs: carries FUSE requests to a [`Server`], and keeps the chains of those that it parks.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pvisor_fs::{Outcome, Server, Ticket};
+use pvisor_memory::GuestRam;
+use vmm_sys_util::epoll::EventSet;
+
+use crate::Error;
+use crate::error::Context;
+use crate::virtio::{
+    BUDGET, Chain, Device, Fault, Kind, MAX_RING_SIZE, Poller, Ring, Span, Spec, buffers,
+};
+
+/// The size of `tag` in `struct virtio_fs_config`.
+pub const MAX_TAG_LEN: usize = 36;
+/// The high-priority ring, then the request ring. Linux keeps a request to fewer pages than the
+/// ring has entries, and 1 MiB is 256 pages.
+pub const RING_SIZES: [u16; 2] = [128, 512];
+
+/// A request that the server will answer later.
+struct Parked {
+    ring: usize,
+    head: u16,
+    reply: Vec<Span>,
+}
+
+pub struct Fs {
+    tag: String,
+    server: Arc<Server>,
+    parked: HashMap<Ticket, Parked>,
+    replies_waiting: bool,
+}
+
+impl Fs {
+    pub fn new(poller: &Poller, tag: &str, server: Arc<Server>) -> Result<Self, Error> {
+        poller.add(&server.wakeup_fd(), EventSet::IN, 0).to("watch the file server")?;
+        Ok(Self { tag: tag.to_owned(), server, parked: HashMap::new(), replies_waiting: false })
+    }
+
+    fn serve(&mut self, index: usize, ring: &mut Ring, ram: &GuestRam) -> Result<bool, Fault> {
+        let mut chain = Chain::default();
+        for _ in 0..BUDGET {
+            if !ring.pop(ram, &mut chain)? {
+                return Ok(false);
+            }
+            match self.server.handle(chain.readable(), chain.writable()) {
+                Outcome::Done(written) => {
+                    ring.push(ram, chain.head, written)?;
+                    // The next request may be slow, and must not hold this reply back.
+                    ring.flush(ram)?;
+                }
+                Outcome::Parked(_) if self.parked.len() >= MAX_RING_SIZE.into() => {
+                    return Err(Fault::Guest("has more requests waiting than a ring holds"));
+                }
+                Outcome::Parked(ticket) => {
+                    let reply = chain.writable_spans().to_vec();
+                    self.parked.insert(ticket, Parked { ring: index, head: chain.head, reply });
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn deliver_replies(&mut self, rings: &mut [Ring], ram: &GuestRam) -> Result<(), Fault> {
+        for (ticket, reply) in self.server.finished() {
+            // A reset forgets tickets that the server still answers.
+            let Some(parked) = self.parked.remove(&ticket) else { continue };
+            let target: Vec<_> =
+                parked.reply.iter().map(|span| span.slice(ram)).collect::<Result<_, _>>()?;
+            rings[parked.ring].push(ram, parked.head, buffers::scatter(&target, &reply))?;
+        }
+        rings.iter_mut().try_for_each(|ring| ring.flush(ram))
+    }
+}
+
+impl Device for Fs {
+    fn spec(&self) -> Spec {
+        let mut config = self.tag.clone().into_bytes();
+        config.resize(MAX_TAG_LEN, 0);
+        config.extend((RING_SIZES.len() as u32 - 1).to_le_bytes());
+        let kind = Kind::Fs { tag: self.tag.clone() };
+        Spec { kind, features: 0, ring_sizes: &RING_SIZES, config }
+    }
+
+    fn ready(&mut self, _token: u64, _events: EventSet) {
+        self.replies_waiting = true;
+    }
+
+    fn process(&mut self, rings: &mut [Ring], ram: &GuestRam) -> Result<bool, Fault> {
+        if std::mem::take(&mut self.replies_waiting) {
+            self.deliver_replies(rings, ram)?;
+        }
+        let mut more = false;
+        for (index, ring) in rings.iter_mut().enumerate() {
+            more |= self.serve(index, ring, ram)?;
+        }
+        Ok(more)
+    }
+
+    fn reset(&mut self) {
+        self.parked.clear();
+    }
+}

@@ -1,0 +1,222 @@
+//! One thread for each device, and the calls by which a transport steers it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use pvisor_memory::GuestRam;
+use vmm_sys_util::epoll::EpollEvent;
+use vmm_sys_util::eventfd::EventFd;
+
+use super::poller::{KICK, WAKE};
+use super::{Device, Fault, Poller, Ring, RingSetup, Spec};
+use crate::error::Context;
+use crate::gate::{Closed, Gate, Member};
+use crate::vm::Machine;
+use crate::{DeviceCounters, Error, Stop, lock};
+
+pub struct Worker {
+    spec: Spec,
+    state: Mutex<State>,
+    poller: Poller,
+    machine: Machine,
+    quit: AtomicBool,
+    kicks: AtomicU64,
+    interrupts: Arc<AtomicU64>,
+}
+
+struct State {
+    device: Box<dyn Device>,
+    rings: Vec<Ring>,
+    halted: bool,
+}
+
+impl State {
+    fn pass(&mut self, ram: &GuestRam) -> Result<bool, Fault> {
+        let more = self.device.process(&mut self.rings, ram)?;
+        self.rings.iter_mut().try_for_each(|ring| ring.flush(ram))?;
+        Ok(more)
+    }
+
+    /// Takes what a guest left in the rings as it went: its last output may be there.
+    fn last_passes(&mut self, ram: &GuestRam) {
+        for _ in 0..=usize::from(super::MAX_RING_SIZE) / super::BUDGET {
+            if !matches!(self.pass(ram), Ok(true)) {
+                break;
+            }
+        }
+    }
+
+    fn halt(&mut self) {
+        self.halted = true;
+        self.device.halt();
+        self.rings.iter_mut().for_each(|ring| _ = ring.stop());
+    }
+}
+
+/// For transports. `ring` must be below the number of rings in the device's [`Spec`].
+impl Worker {
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// A signal on `kick` has the device look at all its rings.
+    pub fn watch_kicks(&self, kick: &EventFd) -> std::io::Result<()> {
+        self.poller.add_event(kick, KICK)
+    }
+
+    pub fn ignore_kicks(&self, kick: &EventFd) {
+        self.poller.remove(kick);
+    }
+
+    pub fn set_interrupt(&self, ring: usize, interrupt: Option<Arc<EventFd>>) {
+        lock(&self.state).rings[ring].set_interrupt(interrupt);
+    }
+
+    /// The device first looks at the ring when it is next kicked or woken.
+    pub fn start_ring(&self, ring: usize, setup: RingSetup, features: u64) {
+        let mut state = lock(&self.state);
+        if state.halted {
+            return;
+        }
+        if state.rings[ring].is_started() {
+            state.device.reset();
+        }
+        if let Err(fault) = state.rings[ring].start(setup, features, &self.machine.ram) {
+            self.fail(&mut state, fault);
+        }
+    }
+
+    /// Returns the position at which the ring would go on.
+    pub fn stop_ring(&self, ring: usize) -> u16 {
+        let mut state = lock(&self.state);
+        if state.rings[ring].is_started() {
+            state.last_passes(&self.machine.ram);
+            state.device.reset();
+            self.wake();
+        }
+        state.rings[ring].stop()
+    }
+
+    pub fn wake(&self) {
+        self.poller.wake();
+    }
+
+    pub fn counters(&self) -> DeviceCounters {
+        DeviceCounters {
+            kicks: self.kicks.load(Ordering::Relaxed),
+            interrupts: self.interrupts.load(Ordering::Relaxed),
+        }
+    }
+
+    fn fail(&self, state: &mut State, fault: Fault) {
+        self.machine.stop.set(Stop::Device { device: self.spec.name(), reason: fault.to_string() });
+        state.halt();
+    }
+
+    /// Goes on after the guest has stopped, because host sockets may still be owed its last bytes.
+    fn run(&self, gate: &Member) {
+        let mut events = [EpollEvent::default(); 32];
+        let mut more = false;
+        while !self.quit.load(Ordering::SeqCst) {
+            let count = match self.poller.wait(!more, &mut events) {
+                Ok(count) => count,
+                Err(error) => {
+                    return self
+                        .fail(&mut lock(&self.state), Fault::Host("wait for events", error));
+                }
+            };
+            // Read before the pass: only one that began after the vCPUs stopped leaves no request.
+            let barrier = gate.closed();
+            more = self.handle(&events[..count]);
+            if let Some(round) = barrier
+                && !more
+            {
+                gate.wait(round);
+                more = true;
+            }
+        }
+    }
+
+    fn handle(&self, events: &[EpollEvent]) -> bool {
+        let mut state = lock(&self.state);
+        for event in events {
+            match event.data() {
+                WAKE => {}
+                KICK => _ = self.kicks.fetch_add(1, Ordering::Relaxed),
+                token => state.device.ready(token, event.event_set()),
+            }
+        }
+        if !state.halted && self.machine.stop.get().is_some() {
+            state.last_passes(&self.machine.ram);
+            state.halt();
+        }
+        state.pass(&self.machine.ram).unwrap_or_else(|fault| {
+            self.fail(&mut state, fault);
+            false
+        })
+    }
+}
+
+/// All of a VM's devices, in the order of their transports. Dropping it joins their threads.
+pub struct Workers {
+    workers: Vec<Arc<Worker>>,
+    threads: Vec<JoinHandle<()>>,
+    gate: Arc<Gate>,
+    machine: Machine,
+}
+
+impl Workers {
+    pub fn new(machine: &Machine) -> Self {
+        let machine = machine.clone();
+        Self { workers: Vec::new(), threads: Vec::new(), gate: Arc::default(), machine }
+    }
+
+    pub fn add(&mut self, poller: Poller, device: impl Device + 'static) -> Result<(), Error> {
+        poller.add_event(self.machine.stop.event(), WAKE).to("set up a device's event loop")?;
+        let (spec, interrupts) = (device.spec(), Arc::<AtomicU64>::default());
+        let rings = spec.ring_sizes.iter().map(|_| Ring::new(interrupts.clone())).collect();
+        self.workers.push(Arc::new(Worker {
+            spec,
+            state: Mutex::new(State { device: Box::new(device), rings, halted: false }),
+            poller,
+            machine: self.machine.clone(),
+            quit: AtomicBool::new(false),
+            kicks: AtomicU64::new(0),
+            interrupts,
+        }));
+        Ok(())
+    }
+
+    pub fn all(&self) -> &[Arc<Worker>] {
+        &self.workers
+    }
+
+    pub fn spawn(&mut self) -> Result<(), Error> {
+        for worker in &self.workers {
+            let (name, worker, gate) = (worker.spec.name(), worker.clone(), self.gate.join());
+            self.threads.push(self.machine.stop.spawn(name, move || worker.run(&gate))?);
+        }
+        Ok(())
+    }
+
+    /// Has every device finish the work that it can, then wait. The vCPUs must be stopped.
+    pub fn drain(&self, deadline: Instant) -> Option<Closed<'_>> {
+        let closed = self.gate.close(deadline)?;
+        self.workers.iter().for_each(|worker| worker.wake());
+        closed.wait_for_all(deadline).then_some(closed)
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        for worker in &self.workers {
+            worker.quit.store(true, Ordering::SeqCst);
+            worker.wake();
+        }
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! Real guests, on the kvm engine where it works and on the emulated one elsewhere.
+
+mod fs;
+mod guest;
+mod machine;
+mod vsock;
