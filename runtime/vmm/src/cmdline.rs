@@ -7,11 +7,11 @@ use crate::{Config, Error};
 const MAX_LEN: usize = 2047;
 
 const COMMON: &[&str] = &[
-    // Messages leave by the early console alone, which needs no driver and no interrupt. Each byte
-    // costs two exits, so only errors are printed.
+    // Each byte printed costs two exits, so only errors are. This must come before the console.
+    "quiet",
+    // Messages leave by the early console alone, which needs no driver and no interrupt.
     "earlyprintk=ttyS0,keep",
     "8250.nr_uarts=0",
-    "quiet",
     // Init's own output goes to /dev/kmsg without a level. Count it as errors, and drop none.
     "sysctl.kernel.printk=\"4 3\"",
     "printk.devkmsg=on",

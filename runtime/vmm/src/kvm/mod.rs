@@ -1,20 +1,121 @@
+//! The kvm engine: vCPUs on our own threads, and devices on virtio-mmio.
+
+mod boot;
+mod bus;
+mod cpuid;
+mod ioapic;
+mod mmio;
+mod mptable;
 mod probe;
-use crate::*;
+mod stats;
+mod vcpu;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE,
+    kvm_enable_cap, kvm_userspace_memory_region,
+};
+use kvm_ioctls::VmFd;
+use pvisor_memory::Region;
+
+use crate::error::Context;
+use crate::gate::Closed;
+use crate::kernel::Kernel;
+use crate::virtio::Worker;
+use crate::vm::Machine;
+use crate::{Config, Error, cmdline};
+use bus::Bus;
+use mmio::Transport;
 pub use probe::{KvmProblem, probe_kvm};
-pub struct Kvm;
+use stats::Stats;
+use vcpu::Vcpus;
+
+/// Three pages that older Intel processors need to run real mode, in the device hole.
+const TSS_ADDRESS: usize = 0xfffb_d000;
+
+const KERNEL_ARGS: &[&str] = &[
+    // It survives a move to a host whose counter runs at another rate.
+    "clocksource=kvm-clock",
+];
+
+pub struct Kvm {
+    vcpus: Vcpus,
+    stats: Stats,
+    bus: Arc<Bus>,
+}
+
 impl Kvm {
     pub fn start(
-        _: &Config,
-        _: kernel::Kernel,
-        _: &vm::Machine,
-        _: &[std::sync::Arc<virtio::Worker>],
+        config: &Config,
+        kernel: Kernel,
+        machine: &Machine,
+        workers: &[Arc<Worker>],
     ) -> Result<Self, Error> {
-        Err(KvmProblem::Capability("an engine in this build").into())
+        let cmdline = cmdline::build(config, KERNEL_ARGS, (0..workers.len()).map(mmio::base))?;
+        let kvm = probe::open()?;
+        let vm = kvm.create_vm().to("create a KVM VM")?;
+
+        // Memory comes first. Later, each slot would wait out the grace periods of what came before.
+        let transports = workers.iter().enumerate().map(|(i, worker)| Transport::new(i, worker));
+        let transports = transports.collect::<Result<Vec<_>, _>>()?;
+        let pages = transports.iter().map(Transport::page);
+        for (region, slot) in machine.ram.regions().iter().copied().chain(pages).zip(0..) {
+            add_memory(&vm, slot, region)?;
+        }
+        vm.set_tss_address(TSS_ADDRESS).to("give KVM its task segment")?;
+        // No pin is level-triggered, so KVM need report no ends of interrupt.
+        enable(&vm, KVM_CAP_SPLIT_IRQCHIP, 0).to("create the local APICs")?;
+        // Performance counters are a side channel. A host may have none to turn off.
+        let _ = enable(&vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into());
+        for transport in &transports {
+            transport.wire(&vm)?;
+        }
+
+        let host = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read KVM's CPU features")?;
+        let mut fds = Vec::new();
+        for id in 0..config.vcpus {
+            let fd = vm.create_vcpu(id.into()).to("create a vCPU")?;
+            fd.set_cpuid2(&cpuid::for_vcpu(&host, id, config.vcpus)?)
+                .to("set a vCPU's features")?;
+            boot::set_firmware_msrs(&fd)?;
+            fds.push(fd);
+        }
+        boot::load(config, &kernel, &cmdline, workers.len(), &machine.ram)?;
+        boot::enter_at(&fds[0], kernel.entry)?;
+
+        let stats = Stats::open(&fds);
+        let bus = Arc::new(Bus::new(vm, transports, machine));
+        Ok(Self { vcpus: Vcpus::spawn(fds, &bus, machine)?, stats, bus })
     }
-    pub fn pause(&self, _: std::time::Instant) -> Option<gate::Closed<'_>> {
-        None
+
+    /// Stops every vCPU between two instructions, until the result is dropped.
+    pub fn pause(&self, deadline: Instant) -> Option<Closed<'_>> {
+        self.vcpus.pause(deadline)
     }
-    pub fn exits(&self) -> std::collections::BTreeMap<String, u64> {
-        Default::default()
+
+    pub fn exits(&self) -> BTreeMap<String, u64> {
+        let mut exits = self.stats.exits();
+        exits.extend(self.bus.exits().map(|(kind, count)| (kind.to_owned(), count)));
+        exits
     }
+}
+
+fn add_memory(vm: &VmFd, slot: u32, region: Region) -> Result<(), Error> {
+    let region = kvm_userspace_memory_region {
+        slot,
+        flags: 0,
+        guest_phys_addr: region.guest,
+        memory_size: region.len,
+        userspace_addr: region.host,
+    };
+    // SAFETY: the regions are guest RAM and the transports' pages. Both are reached only by
+    // volatile accesses, and every vCPU thread keeps both mapped for as long as it runs.
+    unsafe { vm.set_user_memory_region(region) }.to("give KVM the guest's memory")
+}
+
+fn enable(vm: &VmFd, cap: u32, argument: u64) -> Result<(), kvm_ioctls::Error> {
+    vm.enable_cap(&kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() })
 }
