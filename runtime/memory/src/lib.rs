@@ -31,6 +31,8 @@ pub enum Error {
     OutOfRange { addr: u64, len: u64 },
     #[error("cannot return {len} bytes at guest address {addr:#x} to the host: {source}")]
     Discard { addr: u64, len: u64, source: io::Error },
+    #[error("cannot measure guest memory: {0}")]
+    Measure(io::Error),
 }
 
 /// A range of guest-physical addresses, and where it lies in this process.
@@ -117,6 +119,11 @@ impl GuestRam {
         // SAFETY: `offset` accepts only spans inside the mapping, which outlives the borrow of
         // `self`, and every access to it is volatile.
         Ok(unsafe { VolatileSlice::new(start, len as usize) })
+    }
+
+    /// Bytes that the host has in memory now.
+    pub fn resident(&self) -> Result<u64, Error> {
+        self.mapping.resident().map_err(Error::Measure)
     }
 
     /// Gives the whole pages of a span back to the host. The guest next reads them as zeros.

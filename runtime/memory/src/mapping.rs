@@ -7,7 +7,7 @@ use std::ptr;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::HUGE_PAGE_SIZE;
+use crate::{HUGE_PAGE_SIZE, PAGE_SIZE};
 
 /// Aligned to a huge page, because KVM maps one only where host and guest addresses agree.
 pub(crate) struct Mapping {
@@ -48,6 +48,23 @@ impl Mapping {
 
     pub fn at(&self, offset: u64) -> *mut u8 {
         self.start.wrapping_add(offset as usize)
+    }
+
+    pub fn resident(&self) -> io::Result<u64> {
+        const PAGES_AT_ONCE: usize = 16 << 10;
+        let step = PAGES_AT_ONCE as u64 * PAGE_SIZE;
+        let (mut flags, mut pages) = ([0u8; PAGES_AT_ONCE], 0);
+        for start in self.all().step_by(step as usize) {
+            let len = step.min(self.len - start);
+            // SAFETY: the span is inside the mapping, and `flags` has a byte for each of its pages.
+            if unsafe { libc::mincore(self.at(start).cast(), len as usize, flags.as_mut_ptr()) } < 0
+            {
+                return Err(io::Error::last_os_error());
+            }
+            let flags = &flags[..(len / PAGE_SIZE) as usize];
+            pages += flags.iter().map(|flag| u64::from(flag & 1)).sum::<u64>();
+        }
+        Ok(pages * PAGE_SIZE)
     }
 
     pub fn advise(&self, span: Range<u64>, advice: Advice) -> io::Result<()> {

@@ -153,6 +153,11 @@ impl Vm {
         }
     }
 
+    /// Bytes of guest RAM that the host has in memory now.
+    pub fn resident_memory(&self) -> Result<u64, Error> {
+        Ok(self.machine.ram.resident()?)
+    }
+
     pub fn counters(&self) -> Counters {
         let exits = match &self.cpus {
             Cpus::Kvm(kvm) => kvm.exits(),

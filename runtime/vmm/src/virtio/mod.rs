@@ -6,6 +6,8 @@
 pub mod buffers;
 mod poller;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::io;

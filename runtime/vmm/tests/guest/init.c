@@ -5,6 +5,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -80,6 +81,22 @@ static void fragment(long mib)
 	must(read(0, &byte, 1), "read");
 }
 
+static void udp_echo(void)
+{
+	static char bytes[65536];
+	struct sockaddr_in at = { .sin_family = AF_INET, .sin_port = htons(7) };
+	socklen_t size = sizeof at;
+	int fd = must(socket(AF_INET, SOCK_DGRAM, 0), "socket");
+
+	must(bind(fd, (struct sockaddr *)&at, size), "bind");
+	write_all(1, "+", 1);
+	for (;;) {
+		long len = must(recvfrom(fd, bytes, sizeof bytes, 0, (struct sockaddr *)&at, &size), "recv");
+
+		must(sendto(fd, bytes, len, 0, (struct sockaddr *)&at, size), "send");
+	}
+}
+
 static void serve(void)
 {
 	char line[4096] = "", *argument;
@@ -126,6 +143,8 @@ static void serve(void)
 		copy(0, 1);
 	} else if (!strcmp(line, "fragment")) {
 		fragment(atol(argument));
+	} else if (!strcmp(line, "udp-echo")) {
+		udp_echo();
 	} else if (!strcmp(line, "reboot")) {
 		reboot(RB_AUTOBOOT);
 	} else if (!strcmp(line, "sh")) {

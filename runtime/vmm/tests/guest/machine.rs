@@ -1,3 +1,4 @@
+use std::io::{Read, Write};
 use std::path::Path;
 
 use pvisor_vmm::{Config, Engine, Error, Stop, Vm, spare_memory_blocks};
@@ -67,6 +68,20 @@ fn spare_memory_is_hidden_until_added_and_then_usable_above_4_gib() {
     // The highest zone is used first, so these pass through buffers above 4 GiB.
     let input = random_bytes(1, MIB);
     assert!(guest.run("echo", &input) == input);
+}
+
+#[test]
+fn memory_freed_in_small_pieces_goes_back_to_the_host() {
+    let guest = Guest::boot(config());
+    let mut hog = guest.start("fragment 64");
+    hog.read_exact(&mut [0]).unwrap();
+    let resident = || guest.vm.resident_memory().unwrap();
+    let full = resident();
+    assert!(full > 64 * MIB);
+
+    hog.write_all(b"-").unwrap();
+
+    eventually("most of it is back", || resident() < full - 48 * MIB);
 }
 
 #[test]

@@ -2,5 +2,7 @@
 
 mod fs;
 mod guest;
+mod kvm;
 mod machine;
+mod net;
 mod vsock;
