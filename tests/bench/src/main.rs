@@ -1,1 +1,89 @@
-fn main() {}
+//! The harness behind `make bench`. See docs/testing.md.
+
+mod benchmarks;
+mod harness;
+mod host;
+mod network;
+mod oci;
+mod process;
+mod qemu;
+mod report;
+mod smaps;
+mod stats;
+mod stream;
+mod workload;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+
+use crate::host::Host;
+use crate::report::Report;
+
+/// Measures pvisor against its peers. Run it under tests/engines, as `make bench` does.
+///
+/// Exits with 1 if a run failed or gave a wrong result. A missed target is only reported.
+#[derive(Parser)]
+pub struct Options {
+    /// The benchmarks to run [default: all]
+    #[arg(value_parser = PossibleValuesParser::new(benchmarks::ALL.iter().map(|b| b.name)))]
+    names: Vec<String>,
+    /// The pvisor binary
+    #[arg(long)]
+    pvisor: PathBuf,
+    /// The guest kernel, for pvisor and QEMU alike
+    #[arg(long)]
+    kernel: PathBuf,
+    /// A tarball of a busybox root file system
+    #[arg(long)]
+    image: PathBuf,
+    /// The directory that receives the JSON report
+    #[arg(long)]
+    out: PathBuf,
+    /// Measured rounds; an interval takes at least 6 [default: each benchmark's own]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// Rounds that run first and are not measured
+    #[arg(long, default_value_t = 1)]
+    warm_up: u32,
+    /// Run only these peers
+    #[arg(long, value_delimiter = ',')]
+    peers: Vec<String>,
+    /// The vCPUs of every guest
+    #[arg(long, default_value_t = 2)]
+    vcpus: u32,
+    /// The memory of every guest
+    #[arg(long, default_value_t = 512)]
+    memory_mib: u64,
+    /// Let pvisor use the emulated engine where KVM does not work
+    #[arg(long)]
+    allow_emulation: bool,
+}
+
+fn main() -> Result<ExitCode> {
+    if let Some(result) = workload::run_if_asked() {
+        return result.map(|()| ExitCode::SUCCESS);
+    }
+    let options = Options::parse();
+    let host = Host::prepare(&options)?;
+    let mut report = Report::new(host.describe()?, &options.out)?;
+    println!("{}", report.setting);
+
+    for benchmark in benchmarks::ALL {
+        if !options.names.is_empty() && !options.names.iter().any(|name| name == benchmark.name) {
+            continue;
+        }
+        let mut peers = (benchmark.peers)(&host);
+        peers.retain(|p| options.peers.is_empty() || options.peers.iter().any(|n| n == p.name));
+        let rounds = options.rounds.unwrap_or(benchmark.rounds);
+        let runs = harness::interleave(benchmark.name, peers, options.warm_up, rounds);
+        println!("{}", report.add(benchmark, runs));
+        // Saved each time, so that an interrupt loses only the benchmark under way.
+        report.save()?;
+    }
+    println!("Every run is in {}", report.path().display());
+    Ok(if report.has_failures() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}

@@ -1,0 +1,20 @@
+//! One file per benchmark. A new one is added to `ALL`, and its guest side to `WORKLOADS`.
+
+mod cold_start;
+mod exec;
+mod memory;
+mod network;
+mod stdout;
+
+use crate::harness::Benchmark;
+use crate::workload::Workload;
+
+pub const ALL: &[Benchmark] = &[
+    cold_start::BENCHMARK,
+    memory::BENCHMARK,
+    exec::BENCHMARK,
+    stdout::BENCHMARK,
+    network::BENCHMARK,
+];
+
+pub const WORKLOADS: &[Workload] = &[stdout::WRITER, network::SERVER];

@@ -1,0 +1,133 @@
+//! What all benchmarks share: the root file system, the guests' shape and the runtimes.
+
+use std::cell::Cell;
+use std::fmt::{self, Display, Formatter};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::oci::Runtime;
+use crate::process::{Process, output_of};
+use crate::{Options, qemu, workload};
+
+pub struct Host {
+    pub pvisor: Runtime,
+    pub runc: Runtime,
+    pub kernel: PathBuf,
+    pub rootfs: PathBuf,
+    pub vcpus: u32,
+    pub memory_mib: u64,
+    pub cgroup_parent: String,
+    names_given: Cell<u32>,
+    directory: TempDir,
+}
+
+impl Host {
+    pub fn prepare(options: &Options) -> Result<Self> {
+        let cgroup_parent = env::var("TEST_CGROUP_PARENT")
+            .context("cannot run outside tests/engines, which cleans up; use `make bench`")?;
+        let find = |path: &Path| path.canonicalize().with_context(|| format!("no file {path:?}"));
+        let directory = TempDir::with_prefix("bench.")?;
+
+        let rootfs = directory.path().join("rootfs");
+        fs::create_dir(&rootfs)?;
+        output_of(Command::new("tar").arg("-xf").arg(&options.image).arg("-C").arg(&rootfs))?;
+        workload::install(&rootfs)?;
+
+        // The lab reaches the host's files slowly, and that is no part of what is measured.
+        let [pvisor, kernel, config] =
+            ["pvisor", "vmlinux", "config.toml"].map(|name| directory.path().join(name));
+        fs::copy(find(&options.pvisor)?, &pvisor)?;
+        fs::copy(find(&options.kernel)?, &kernel)?;
+        let Options { vcpus, memory_mib, allow_emulation, .. } = *options;
+        let settings = format!(
+            "kernel = {}\nvcpus = {vcpus}\nmemory = \"{memory_mib}MiB\"\n\
+             allow_emulation = {allow_emulation}\n",
+            serde_json::to_string(&kernel)?
+        );
+        fs::write(&config, settings)?;
+        // Pages not yet written back would count as private memory of whoever maps them.
+        rustix::fs::syncfs(fs::File::open(&pvisor)?)?;
+
+        Ok(Self {
+            pvisor: Runtime::pvisor(pvisor, config),
+            runc: Runtime::runc(),
+            kernel,
+            rootfs,
+            vcpus,
+            memory_mib,
+            cgroup_parent,
+            names_given: Cell::new(0),
+            directory,
+        })
+    }
+
+    /// A name that nothing else in this run has.
+    pub fn unique_name(&self) -> String {
+        format!("bench{}", self.names_given.replace(self.names_given.get() + 1))
+    }
+
+    pub fn scratch_directory(&self) -> Result<TempDir> {
+        TempDir::new_in(&self.directory).context("cannot make a scratch directory")
+    }
+
+    pub fn describe(&self) -> Result<Setting> {
+        let version = |mut command: Command| {
+            Some(output_of(command.arg("--version")).ok()?.lines().next()?.to_owned())
+        };
+        let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+        let model = cpuinfo.lines().find_map(|l| l.strip_prefix("model name")?.split_once(": "));
+        Ok(Setting {
+            engine: self.engine(),
+            emulated_lab: env::var("PVISOR_LAB").is_ok_and(|lab| lab == "emulated"),
+            cpu: model.map_or("unknown", |(_, name)| name).to_owned(),
+            cpus: std::thread::available_parallelism()?.get(),
+            host_kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned(),
+            guest_vcpus: self.vcpus,
+            guest_memory_mib: self.memory_mib,
+            versions: [self.pvisor.command(), self.runc.command(), Command::new(qemu::PROGRAM)]
+                .into_iter()
+                .filter_map(version)
+                .collect(),
+        })
+    }
+
+    /// The exit status is ignored: doctor also fails for things that no benchmark needs.
+    fn engine(&self) -> Option<String> {
+        let mut doctor = Process::spawn(self.pvisor.command().args(["doctor", "--json"])).ok()?;
+        let mut json = String::new();
+        doctor.read_to_string(&mut json).ok()?;
+        Some(serde_json::from_str::<Value>(&json).ok()?["engine"].as_str()?.to_owned())
+    }
+}
+
+/// Where the figures were taken.
+#[derive(Serialize)]
+pub struct Setting {
+    engine: Option<String>,
+    emulated_lab: bool,
+    cpu: String,
+    cpus: usize,
+    host_kernel: String,
+    guest_vcpus: u32,
+    guest_memory_mib: u64,
+    versions: Vec<String>,
+}
+
+impl Display for Setting {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "Host:     {} x {}, Linux {}", self.cpus, self.cpu, self.host_kernel)?;
+        if self.emulated_lab {
+            writeln!(f, "          This is the emulated lab. No figure is a hardware figure.")?;
+        }
+        writeln!(f, "Engine:   {}", self.engine.as_deref().unwrap_or("none; run pvisor doctor"))?;
+        writeln!(f, "Guests:   {} vCPUs, {} MiB", self.guest_vcpus, self.guest_memory_mib)?;
+        write!(f, "Versions: {}", self.versions.join("; "))
+    }
+}

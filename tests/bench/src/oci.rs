@@ -1,0 +1,138 @@
+//! Containers on a runtime with runc's command line.
+
+use std::fs;
+use std::io::{self, PipeWriter};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::SUBJECT;
+use crate::host::Host;
+use crate::process::{Process, output_of};
+
+pub struct Runtime {
+    pub name: &'static str,
+    program: PathBuf,
+    config: Option<PathBuf>,
+}
+
+impl Runtime {
+    pub fn pvisor(program: PathBuf, config: PathBuf) -> Self {
+        Self { name: SUBJECT, program, config: Some(config) }
+    }
+
+    pub fn runc() -> Self {
+        Self { name: "runc", program: "runc".into(), config: None }
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.envs(self.config.iter().map(|config| ("PVISOR_CONFIG", config)));
+        command
+    }
+}
+
+/// A bundle and the container made from it, which is deleted on drop.
+pub struct Container<'a> {
+    runtime: &'a Runtime,
+    id: String,
+    bundle: TempDir,
+}
+
+/// A started container's streams.
+pub struct Streams {
+    /// Dropping it ends the container's input.
+    pub input: PipeWriter,
+    /// The finished `create`, whose stdout the container inherited.
+    pub output: Process,
+}
+
+/// The host processes of a pvisor container.
+#[derive(Deserialize)]
+pub struct Pids {
+    #[serde(rename = "pid")]
+    pub stand_in: u32,
+    #[serde(rename = "monitor_pid")]
+    pub monitor: u32,
+}
+
+impl<'a> Container<'a> {
+    /// Writes the bundle. Without `netns` the container gets an empty network namespace.
+    pub fn new(
+        host: &Host,
+        runtime: &'a Runtime,
+        args: &[&str],
+        netns: Option<&Path>,
+    ) -> Result<Self> {
+        let id = host.unique_name();
+        let network = match netns {
+            Some(path) => json!({"type": "network", "path": path}),
+            None => json!({"type": "network"}),
+        };
+        let config = json!({
+            "ociVersion": "1.0.2",
+            "hostname": "bench",
+            "root": {"path": host.rootfs},
+            "process": {
+                "args": args,
+                "cwd": "/",
+                "env": ["PATH=/bin", "HOME=/root"],
+                "user": {"uid": 0, "gid": 0},
+                "noNewPrivileges": true,
+            },
+            "mounts": [
+                mount("/proc", "proc", &[]),
+                mount("/dev", "tmpfs", &["nosuid", "mode=755"]),
+                mount("/dev/pts", "devpts", &["newinstance", "ptmxmode=0666"]),
+                mount("/dev/shm", "tmpfs", &["nosuid", "nodev", "mode=1777"]),
+                mount("/sys", "sysfs", &["ro"]),
+            ],
+            "linux": {
+                "cgroupsPath": format!("{}/{id}", host.cgroup_parent),
+                "namespaces": [
+                    {"type": "pid"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}, network,
+                ],
+            },
+        });
+        let bundle = host.scratch_directory()?;
+        fs::write(bundle.path().join("config.json"), config.to_string())?;
+        Ok(Self { runtime, id, bundle })
+    }
+
+    /// The runtime's command line for `verb` on this container.
+    pub fn command(&self, global_flags: &[&str], verb: &[&str]) -> Command {
+        let mut command = self.runtime.command();
+        command.current_dir(&self.bundle).args(global_flags).args(verb).arg(&self.id);
+        command
+    }
+
+    /// Creates and starts the container, as an engine does.
+    pub fn start(&self) -> Result<Streams> {
+        let (stdin, input) = io::pipe()?;
+        let mut output =
+            Process::spawn_with_stdin(&mut self.command(&[], &["create"]), stdin.into())?;
+        output.expect_success()?;
+        output_of(&mut self.command(&[], &["start"]))?;
+        Ok(Streams { input, output })
+    }
+
+    pub fn pids(&self) -> Result<Pids> {
+        let json = output_of(&mut self.command(&[], &["inspect", "--json"]))?;
+        serde_json::from_str(&json).context("cannot find the pids in what inspect printed")
+    }
+}
+
+fn mount(destination: &str, kind: &str, options: &[&str]) -> Value {
+    json!({"destination": destination, "type": kind, "source": kind, "options": options})
+}
+
+impl Drop for Container<'_> {
+    fn drop(&mut self) {
+        // It may never have been created. tests/engines removes whatever survives this.
+        let _ = output_of(&mut self.command(&[], &["delete", "--force"]));
+    }
+}
