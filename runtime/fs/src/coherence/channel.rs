@@ -1,0 +1,141 @@
+//! Carries changes to the guest.
+//!
+//! The guest keeps one AWAIT_CHANGES request parked. The reply is a batch of changes, and the next
+//! request says that the batch is applied. Changes are numbered from 1, to wait for that.
+
+use std::collections::VecDeque;
+
+use rustix::fs::inotify::ReadFlags;
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use crate::Result;
+use crate::abi::{self, ChangeOut, NAME_MAX, stale};
+use crate::nodes::{Name, NodeId};
+use crate::parked::{Parked, Parking};
+
+/// The most changes that wait for the guest. More collapse into one that drops all its caches.
+const MAX_QUEUED: usize = 16384;
+const LEAST_BATCH: usize = size_of::<ChangeOut>() + NAME_MAX + 1;
+const LARGEST_BATCH: usize = 1 << 16;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Change {
+    pub record: ChangeOut,
+    name: Option<Name>,
+}
+
+impl Change {
+    /// Makes the guest drop the `stale` parts of a node. Its watchers hear nothing.
+    pub fn of(node: NodeId, stale: u32) -> Change {
+        Change { record: ChangeOut { node, stale, ..Default::default() }, name: None }
+    }
+
+    pub fn everywhere(stale: u32) -> Change {
+        Change::of(0, stale)
+    }
+
+    pub fn at(mut self, dir: NodeId, name: &Name) -> Change {
+        (self.record.dir, self.name) = (dir, Some(name.clone()));
+        self
+    }
+
+    /// Raises inotify events in the guest, on the directory and on the node.
+    pub fn raising(mut self, on_dir: ReadFlags, on_node: ReadFlags, cookie: u32) -> Change {
+        (self.record.dir_events, self.record.node_events) = (on_dir.bits(), on_node.bits());
+        self.record.cookie = cookie;
+        self
+    }
+}
+
+#[derive(Default)]
+pub struct Channel {
+    queue: VecDeque<Change>,
+    last: u64,
+    sent: u64,
+    applied: u64,
+    /// The guest's request, and the room in its reply.
+    poll: Option<(Parked, usize)>,
+    /// Empty replies that go out once the change with that number is applied.
+    held: Vec<(u64, Parked)>,
+}
+
+impl Channel {
+    /// The number of the newest change.
+    pub fn last(&self) -> u64 {
+        self.last
+    }
+
+    pub fn has_applied(&self, change: u64) -> bool {
+        self.applied >= change
+    }
+
+    pub fn push(&mut self, change: Change) {
+        if self.queue.back() == Some(&change) {
+            return;
+        }
+        self.last += 1;
+        if self.queue.len() < MAX_QUEUED {
+            self.queue.push_back(change);
+        } else {
+            self.queue = VecDeque::from([Change::everywhere(stale::ALL)]);
+        }
+    }
+
+    /// Takes the guest's next request, which acknowledges the last batch.
+    pub fn poll(&mut self, request: Parked, room: usize, parking: &Parking) -> Result<()> {
+        if self.poll.is_some() || room < LEAST_BATCH {
+            return Err(Errno::INVAL);
+        }
+        self.poll = Some((request, room.min(LARGEST_BATCH)));
+        self.acknowledge(self.sent, parking);
+        Ok(())
+    }
+
+    fn acknowledge(&mut self, applied: u64, parking: &Parking) {
+        self.applied = applied;
+        for (_, request) in self.held.extract_if(.., |(change, _)| *change <= applied) {
+            parking.answer(request, Ok(&[]));
+        }
+    }
+
+    /// Answers `request` with success once the guest has applied every change so far.
+    pub fn hold(&mut self, request: Parked, parking: &Parking) {
+        self.held.push((self.last, request));
+        self.acknowledge(self.applied, parking);
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn deliver(&mut self, parking: &Parking) {
+        let Some((request, room)) = self.poll.take_if(|_| !self.queue.is_empty()) else { return };
+        let mut batch = Vec::new();
+        while batch.len() + LEAST_BATCH <= room
+            && let Some(Change { record, name }) = self.queue.pop_front()
+        {
+            let name = name.as_ref().map_or(&[][..], |name| name.as_c_str().to_bytes());
+            batch.extend(ChangeOut { name_len: name.len() as u32, ..record }.as_bytes());
+            abi::push_name(&mut batch, name);
+        }
+        self.sent = self.last - self.queue.len() as u64;
+        parking.answer(request, Ok(&batch));
+    }
+
+    /// Returns whether `unique` was the guest's request.
+    pub fn interrupt(&mut self, unique: u64, parking: &Parking) -> bool {
+        let poll = self.poll.take_if(|(request, _)| request.unique == unique);
+        poll.inspect(|(request, _)| parking.answer(*request, Err(Errno::INTR))).is_some()
+    }
+
+    /// The guest is gone, and its caches with it.
+    pub fn reset(&mut self, parking: &Parking) {
+        if let Some((request, _)) = self.poll.take() {
+            parking.answer(request, Err(Errno::NOTCONN));
+        }
+        self.queue.clear();
+        self.sent = self.last;
+        self.acknowledge(self.last, parking);
+    }
+}

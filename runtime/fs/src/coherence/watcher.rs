@@ -1,0 +1,120 @@
+//! The host's inotify.
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+use crate::backend::{Host, Object};
+use crate::nodes::{Name, NodeId};
+
+/// The most events taken in at once, so that a busy host cannot hold the server up for ever.
+const MAX_EVENTS: usize = 1 << 16;
+
+pub enum Event {
+    /// The node's own watch reports `what` of it, or of `name` in it.
+    Changed {
+        node: NodeId,
+        name: Option<Name>,
+        what: ReadFlags,
+        cookie: u32,
+    },
+    /// The node was deleted or unmounted, and its watch is gone.
+    Unwatched(NodeId),
+    Lost,
+}
+
+pub struct Watcher {
+    /// Absent if the user has no inotify instance left.
+    inotify: Option<OwnedFd>,
+    /// One file has one watch, but it can be a node in several exports.
+    watches: HashMap<i32, Vec<NodeId>>,
+    limit: usize,
+}
+
+impl Watcher {
+    pub fn new() -> Watcher {
+        // Watches are counted by user. Leave half for the user's editor and other programs.
+        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").ok();
+        let allowed = allowed.and_then(|text| text.trim().parse::<usize>().ok());
+        Watcher {
+            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            watches: HashMap::new(),
+            limit: allowed.unwrap_or(1 << 17).min(1 << 19) / 2,
+        }
+    }
+
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.inotify.as_ref().map(AsFd::as_fd)
+    }
+
+    fn watch(&self, host: &Host, file: &dyn Object, directory: bool) -> Option<i32> {
+        let mut events = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CLOSE_WRITE;
+        if directory {
+            events |= WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
+            // Else writes to a deleted file would be blamed on the next one with its name.
+            events |= WatchFlags::EXCL_UNLINK;
+        }
+        inotify::add_watch(self.descriptor()?, host.path(file.descriptor()?).ok()?, events).ok()
+    }
+
+    pub fn add(&mut self, host: &Host, file: &dyn Object, id: NodeId, dir: bool) -> Option<i32> {
+        if self.watches.len() >= self.limit {
+            return None;
+        }
+        let watch = self.watch(host, file, dir)?;
+        self.watches.entry(watch).or_default().push(id);
+        Some(watch)
+    }
+
+    pub fn remove(&mut self, watch: i32, id: NodeId) {
+        if let Some(nodes) = self.watches.get_mut(&watch) {
+            nodes.retain(|node| *node != id);
+        }
+        self.release_if_unused(watch);
+    }
+
+    fn release_if_unused(&mut self, watch: i32) {
+        if self.watches.get(&watch).is_none_or(Vec::is_empty)
+            && let Some(inotify) = &self.inotify
+        {
+            self.watches.remove(&watch);
+            // This fails if the file was deleted, which ends the watch too.
+            let _ = inotify::remove_watch(inotify, watch);
+        }
+    }
+
+    /// Whether the kernel says that `file`, not a directory, is not the one under `watch`.
+    pub fn is_of_another_file(&mut self, watch: i32, host: &Host, file: &dyn Object) -> bool {
+        let Some(other) = self.watch(host, file, false) else { return false };
+        self.release_if_unused(other);
+        other != watch
+    }
+
+    /// Takes every event that is queued.
+    pub fn events(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        let Some(inotify) = &self.inotify else { return events };
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let mut reader = inotify::Reader::new(inotify, &mut buffer);
+        while let Ok(event) = reader.next() {
+            let (what, cookie) = (event.events(), event.cookie());
+            if what.contains(ReadFlags::QUEUE_OVERFLOW) {
+                events.push(Event::Lost);
+            } else if what.contains(ReadFlags::IGNORED) {
+                let nodes = self.watches.remove(&event.wd()).unwrap_or_default();
+                events.extend(nodes.into_iter().map(Event::Unwatched));
+            } else if let Some(nodes) = self.watches.get(&event.wd()) {
+                let name = event.file_name().and_then(|name| Name::new(name).ok());
+                let changed = |&node| Event::Changed { node, name: name.clone(), what, cookie };
+                events.extend(nodes.iter().map(changed));
+            }
+            if events.len() >= MAX_EVENTS && reader.is_buffer_empty() {
+                events.push(Event::Lost);
+                break;
+            }
+        }
+        events
+    }
+}

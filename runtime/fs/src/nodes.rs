@@ -1,0 +1,286 @@
+//! The files that the guest knows, and the names that lead to them. Plain data: no descriptors.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::abi::NAME_MAX;
+use crate::backend::{Access, Identity, Medium, Stat, Time};
+
+/// Never reused, so a request for a dropped node cannot reach another file.
+pub type NodeId = u64;
+
+/// The synthetic directory that holds the exports.
+pub const ROOT: NodeId = 1;
+
+/// The most nodes, and the most names, that a guest can make the server remember.
+pub const CAPACITY: usize = 1 << 21;
+
+/// One path component: it cannot lead anywhere but into its directory.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(Arc<CStr>);
+
+impl Name {
+    pub fn new(name: &CStr) -> Result<Name> {
+        match name.to_bytes() {
+            b"" | b"." | b".." => Err(Errno::INVAL),
+            bytes if bytes.contains(&b'/') => Err(Errno::INVAL),
+            bytes if bytes.len() > NAME_MAX => Err(Errno::NAMETOOLONG),
+            _ => Ok(Name(name.into())),
+        }
+    }
+
+    pub fn as_c_str(&self) -> &CStr {
+        &self.0
+    }
+}
+
+/// How the server hears of the host's changes to a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watch {
+    /// Through the directory that names it.
+    Parent,
+    /// Through an inotify watch of its own.
+    Own(i32),
+    /// There are none.
+    Needless,
+    /// It does not.
+    Missing,
+}
+
+/// The attributes that the guest last learnt, to notice changes that nothing announced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub size: u64,
+    pub mtime: Time,
+    pub permissions: (u32, u32, u32),
+}
+
+impl Stamp {
+    pub fn of(stat: &Stat) -> Stamp {
+        Stamp { size: stat.size, mtime: stat.mtime, permissions: (stat.mode, stat.uid, stat.gid) }
+    }
+}
+
+pub struct Node {
+    /// The root node of its export.
+    pub export: NodeId,
+    pub identity: Identity,
+    generation: u64,
+    pub kind: FileType,
+    pub medium: Medium,
+    /// Its count of hard links on the host, when last seen.
+    pub links: u32,
+    /// Its known names, newest last. A directory has at most one, and is never its own ancestor.
+    pub names: Vec<(NodeId, Name)>,
+    pub children: BTreeMap<Name, NodeId>,
+    /// The references that the guest must FORGET.
+    pub lookups: u64,
+    pub readers: u32,
+    pub writers: u32,
+    /// It lost its last name by deletion, not by a move.
+    pub deleted: bool,
+    pub watch: Watch,
+    pub stamp: Option<Stamp>,
+    /// The sequence number of the last change of it that was queued for the guest.
+    pub announced: u64,
+    /// The guest made it, and has not finished its first writing.
+    pub newborn: bool,
+    /// Someone else is writing to it.
+    pub contended: bool,
+}
+
+impl Node {
+    pub fn is_dir(&self) -> bool {
+        self.kind == FileType::Directory
+    }
+
+    /// What the guest has it open for.
+    pub fn access(&self) -> Access {
+        Access { read: self.readers > 0, write: self.writers > 0 }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.access() != Access::NONE
+    }
+
+    pub fn parent(&self) -> Option<NodeId> {
+        self.names.last().map(|(parent, _)| *parent)
+    }
+
+    pub fn is(&self, stat: &Stat) -> bool {
+        (self.identity, self.generation, self.kind) == (stat.identity, stat.generation, stat.kind())
+    }
+}
+
+#[derive(Default)]
+pub struct Nodes {
+    nodes: HashMap<NodeId, Box<Node>>,
+    /// Finds the node of a file that turns up under another name.
+    by_identity: HashMap<(NodeId, Identity), NodeId>,
+    last_id: NodeId,
+    name_count: usize,
+    /// Nodes that lost a name, a child or a reference, and may have no use any more.
+    loose: Vec<NodeId>,
+    /// The top bits of the guest's inode numbers, by device and top bits of the host's.
+    prefixes: HashMap<(u64, u16), u16>,
+}
+
+impl Nodes {
+    pub fn get(&self, id: NodeId) -> Result<&Node> {
+        self.nodes.get(&id).map(|node| &**node).ok_or(Errno::STALE)
+    }
+
+    pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {
+        self.nodes.get_mut(&id).map(|node| &mut **node).ok_or(Errno::STALE)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.nodes.iter().map(|(id, node)| (*id, &**node))
+    }
+
+    pub fn child(&self, dir: NodeId, name: &Name) -> Option<NodeId> {
+        self.nodes.get(&dir)?.children.get(name).copied()
+    }
+
+    /// How much of [`CAPACITY`] is in use.
+    pub fn load(&self) -> usize {
+        self.nodes.len().max(self.name_count)
+    }
+
+    /// The node of `export` for the file that `stat` describes.
+    pub fn find(&self, export: NodeId, stat: &Stat) -> Option<NodeId> {
+        let id = *self.by_identity.get(&(export, stat.identity))?;
+        self.nodes.get(&id)?.is(stat).then_some(id)
+    }
+
+    /// Adds a nameless node. Without an `export` it is the root of a new one.
+    pub fn insert(&mut self, export: Option<NodeId>, stat: &Stat, medium: Medium) -> NodeId {
+        self.last_id += 1;
+        let node = Node {
+            export: export.unwrap_or(self.last_id),
+            identity: stat.identity,
+            generation: stat.generation,
+            kind: stat.kind(),
+            medium,
+            links: stat.links,
+            names: Vec::with_capacity(1),
+            children: BTreeMap::new(),
+            lookups: 0,
+            readers: 0,
+            writers: 0,
+            deleted: false,
+            watch: if medium == Medium::Constant { Watch::Needless } else { Watch::Parent },
+            stamp: None,
+            announced: 0,
+            newborn: false,
+            contended: false,
+        };
+        self.nodes.insert(self.last_id, Box::new(node));
+        self.loose.push(self.last_id);
+        self.last_id
+    }
+
+    /// Records that `name` in `dir` leads to `id`, and to nothing else.
+    pub fn link(&mut self, dir: NodeId, name: &Name, id: NodeId) -> Result<()> {
+        if self.get(dir)?.children.get(name) == Some(&id) {
+            return Ok(());
+        }
+        if self.get(id)?.is_dir() {
+            // The host has moved directories in ways that the table has yet to learn.
+            if self.ancestry(dir).any(|(ancestor, _)| ancestor == id) {
+                return Err(Errno::STALE);
+            }
+            self.unlink_all(id);
+        }
+        self.unlink(dir, name);
+        self.get_mut(dir)?.children.insert(name.clone(), id);
+        self.name_count += 1;
+        let node = self.get_mut(id)?;
+        node.names.push((dir, name.clone()));
+        node.deleted = false;
+        let key = (node.export, node.identity);
+        self.by_identity.insert(key, id);
+        Ok(())
+    }
+
+    pub fn unlink(&mut self, dir: NodeId, name: &Name) -> Option<NodeId> {
+        let id = self.nodes.get_mut(&dir)?.children.remove(name)?;
+        self.name_count -= 1;
+        self.loose.extend([dir, id]);
+        self.nodes.get_mut(&id)?.names.retain(|known| (known.0, &known.1) != (dir, name));
+        Some(id)
+    }
+
+    pub fn unlink_all(&mut self, id: NodeId) {
+        let names = self.get_mut(id).map(|node| std::mem::take(&mut node.names));
+        for (dir, name) in names.unwrap_or_default() {
+            self.unlink(dir, &name);
+        }
+    }
+
+    /// `id`, its parent, and so on for as long as there are names.
+    pub fn ancestry(&self, id: NodeId) -> impl Iterator<Item = (NodeId, &Node)> {
+        let entry = |id| Some((id, self.get(id).ok()?));
+        std::iter::successors(entry(id), move |(_, node)| entry(node.parent()?))
+    }
+
+    /// Stops finding `id` by its identity, which the host may give to another file.
+    pub fn retire(&mut self, id: NodeId) -> bool {
+        let Some(node) = self.nodes.get(&id) else { return false };
+        let key = (node.export, node.identity);
+        self.by_identity.get(&key) == Some(&id) && self.by_identity.remove(&key).is_some()
+    }
+
+    /// Takes in fresh attributes, and returns the stamp that they replace.
+    pub fn update(&mut self, id: NodeId, stat: &Stat) -> Result<Option<Stamp>> {
+        let node = self.get(id)?;
+        // An overlay may renumber a file when it copies it up.
+        let key = (node.export, stat.identity);
+        if node.identity != stat.identity && (self.retire(id) | !self.get(id)?.names.is_empty()) {
+            self.by_identity.insert(key, id);
+        }
+        let node = self.get_mut(id)?;
+        (node.identity, node.generation, node.links) = (stat.identity, stat.generation, stat.links);
+        Ok(node.stamp.replace(Stamp::of(stat)))
+    }
+
+    pub fn forget(&mut self, id: NodeId, lookups: u64) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.lookups = node.lookups.saturating_sub(lookups);
+            self.loose.push(id);
+        }
+    }
+
+    pub fn pop_loose(&mut self) -> Option<NodeId> {
+        self.loose.pop()
+    }
+
+    pub fn remove(&mut self, id: NodeId) -> Option<Box<Node>> {
+        self.retire(id);
+        self.unlink_all(id);
+        while let Some(name) = self.nodes.get(&id)?.children.keys().next().cloned() {
+            self.unlink(id, &name);
+        }
+        self.nodes.remove(&id)
+    }
+
+    /// The inode number that the guest sees. It differs between the host's file systems, which
+    /// share one device number in the guest, and it outlasts a FORGET without costing memory.
+    pub fn inode_number(&mut self, identity: Identity) -> u64 {
+        const LOW_BITS: u32 = 48;
+        let key = (identity.device, (identity.inode >> LOW_BITS) as u16);
+        let prefix = match (self.prefixes.get(&key), u16::try_from(self.prefixes.len())) {
+            _ if identity == Identity::default() => return u64::MAX,
+            (Some(prefix), _) => *prefix,
+            (None, Ok(next)) => *self.prefixes.entry(key).or_insert(next),
+            // Only a file system that hashes its inode numbers gets here.
+            (None, Err(_)) => key.1,
+        };
+        u64::from(prefix) << LOW_BITS | identity.inode & ((1 << LOW_BITS) - 1)
+    }
+}
