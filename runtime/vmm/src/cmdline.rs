@@ -24,6 +24,8 @@ const COMMON: &[&str] = &[
     "swiotlb=noforce",
     // The cross-check of the vCPUs' counters spins at boot, and the watchdog ticks for ever.
     "tsc=reliable",
+    // With one vCPU, Linux would patch out thousands of lock prefixes, each with a TLB flush.
+    "noreplace-smp",
     // The check of the timer interrupt fails when the host is busy.
     "no_timer_check",
     // Proactive compaction wakes an idle guest twice a second.

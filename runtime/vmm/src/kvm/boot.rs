@@ -26,7 +26,8 @@ const E820_RAM: u32 = 1;
 /// Where a PC has its video memory and ROMs.
 const LEGACY_HOLE: std::ops::Range<u64> = 0xa_0000..0x10_0000;
 
-pub fn load(
+/// Writes all that the kernel expects to find in memory besides itself.
+pub fn write_tables(
     config: &Config,
     kernel: &Kernel,
     cmdline: &str,
@@ -37,7 +38,6 @@ pub fn load(
         ram.slice(addr, bytes.len() as u64)?.copy_from(bytes);
         Ok::<_, Error>(addr + bytes.len() as u64)
     };
-    kernel.load(ram)?;
     let start = kernel.end.next_multiple_of(PAGE_SIZE);
     let end = Initrd::new(config.init).pieces().into_iter().try_fold(start, write)?;
     let initrd = hvm_modlist_entry { paddr: start, size: end - start, ..Default::default() };

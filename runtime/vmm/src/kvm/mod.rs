@@ -11,14 +11,16 @@ mod stats;
 mod vcpu;
 
 use std::collections::BTreeMap;
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
 
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE,
     kvm_enable_cap, kvm_userspace_memory_region,
 };
-use kvm_ioctls::VmFd;
+use kvm_ioctls::{VcpuFd, VmFd};
 use pvisor_memory::Region;
 
 use crate::error::Context;
@@ -55,35 +57,15 @@ impl Kvm {
         workers: &[Arc<Worker>],
     ) -> Result<Self, Error> {
         let cmdline = cmdline::build(config, KERNEL_ARGS, (0..workers.len()).map(mmio::base))?;
-        let kvm = probe::open()?;
-        let vm = kvm.create_vm().to("create a KVM VM")?;
-
-        // Memory comes first. Later, each slot would wait out the grace periods of what came before.
-        let transports = workers.iter().enumerate().map(|(i, worker)| Transport::new(i, worker));
-        let transports = transports.collect::<Result<Vec<_>, _>>()?;
-        let pages = transports.iter().map(Transport::page);
-        for (region, slot) in machine.ram.regions().iter().copied().chain(pages).zip(0..) {
-            add_memory(&vm, slot, region)?;
-        }
-        vm.set_tss_address(TSS_ADDRESS).to("give KVM its task segment")?;
-        // No pin is level-triggered, so KVM need report no ends of interrupt.
-        enable(&vm, KVM_CAP_SPLIT_IRQCHIP, 0).to("create the local APICs")?;
-        // Performance counters are a side channel. A host may have none to turn off.
-        let _ = enable(&vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into());
-        for transport in &transports {
-            transport.wire(&vm)?;
-        }
-
-        let host = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read KVM's CPU features")?;
-        let mut fds = Vec::new();
-        for id in 0..config.vcpus {
-            let fd = vm.create_vcpu(id.into()).to("create a vCPU")?;
-            fd.set_cpuid2(&cpuid::for_vcpu(&host, id, config.vcpus)?)
-                .to("set a vCPU's features")?;
-            boot::set_firmware_msrs(&fd)?;
-            fds.push(fd);
-        }
-        boot::load(config, &kernel, &cmdline, workers.len(), &machine.ram)?;
+        // Loading takes longer than all the rest, and needs nothing of it.
+        let (vm, transports, fds) = thread::scope(|scope| {
+            let loader = thread::Builder::new().spawn_scoped(scope, || kernel.load(&machine.ram));
+            let loader = loader.to("start a thread of the VM")?;
+            let created = create(config, machine, workers)?;
+            boot::write_tables(config, &kernel, &cmdline, workers.len(), &machine.ram)?;
+            loader.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            Ok::<_, Error>(created)
+        })?;
         boot::enter_at(&fds[0], kernel.entry)?;
 
         let stats = Stats::open(&fds);
@@ -101,6 +83,41 @@ impl Kvm {
         exits.extend(self.bus.exits().map(|(kind, count)| (kind.to_owned(), count)));
         exits
     }
+}
+
+fn create(
+    config: &Config,
+    machine: &Machine,
+    workers: &[Arc<Worker>],
+) -> Result<(VmFd, Vec<Transport>, Vec<VcpuFd>), Error> {
+    let kvm = probe::open()?;
+    let vm = kvm.create_vm().to("create a KVM VM")?;
+
+    // Memory comes first. Later, each slot would wait out the grace periods of what came before.
+    let transports = workers.iter().enumerate().map(|(i, worker)| Transport::new(i, worker));
+    let transports = transports.collect::<Result<Vec<_>, _>>()?;
+    let pages = transports.iter().map(Transport::page);
+    for (region, slot) in machine.ram.regions().iter().copied().chain(pages).zip(0..) {
+        add_memory(&vm, slot, region)?;
+    }
+    vm.set_tss_address(TSS_ADDRESS).to("give KVM its task segment")?;
+    // No pin is level-triggered, so KVM need report no ends of interrupt.
+    enable(&vm, KVM_CAP_SPLIT_IRQCHIP, 0).to("create the local APICs")?;
+    // Performance counters are a side channel. A host may have none to turn off.
+    let _ = enable(&vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into());
+    for transport in &transports {
+        transport.wire(&vm)?;
+    }
+
+    let host = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read KVM's CPU features")?;
+    let mut fds = Vec::new();
+    for id in 0..config.vcpus {
+        let fd = vm.create_vcpu(id.into()).to("create a vCPU")?;
+        fd.set_cpuid2(&cpuid::for_vcpu(&host, id, config.vcpus)?).to("set a vCPU's features")?;
+        boot::set_firmware_msrs(&fd)?;
+        fds.push(fd);
+    }
+    Ok((vm, transports, fds))
 }
 
 fn add_memory(vm: &VmFd, slot: u32, region: Region) -> Result<(), Error> {
