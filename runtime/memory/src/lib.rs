@@ -5,6 +5,7 @@
 
 mod huge;
 mod mapping;
+mod region;
 
 use std::fs::File;
 use std::io;
@@ -13,10 +14,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::Advice;
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
 use huge::HugePages;
 use mapping::Mapping;
+pub use region::Region;
 
 pub const PAGE_SIZE: u64 = 4096;
 pub const HUGE_PAGE_SIZE: u64 = 2 << 20;
@@ -35,21 +37,12 @@ pub enum Error {
     Measure(io::Error),
 }
 
-/// A range of guest-physical addresses, and where it lies in this process.
-#[derive(Clone, Copy, Debug)]
-pub struct Region {
-    pub guest: u64,
-    pub host: u64,
-    pub len: u64,
-}
-
 enum Backing {
     Anonymous(HugePages),
     Shared(File),
 }
 
 pub struct GuestRam {
-    memory: GuestMemoryMmap,
     regions: Vec<Region>,
     backing: Backing,
     mapping: Mapping,
@@ -61,7 +54,7 @@ impl GuestRam {
         let size = checked_size(ranges)?;
         let mapping = Mapping::new(size, None).map_err(|source| Error::Map { size, source })?;
         let huge = HugePages::enable(&mapping);
-        Self::new(ranges, mapping, Backing::Anonymous(huge))
+        Ok(Self::new(ranges, mapping, Backing::Anonymous(huge)))
     }
 
     /// RAM in a memfd that another process can map. The ranges lie end to end in the file.
@@ -76,30 +69,19 @@ impl GuestRam {
             Ok((Mapping::new(size, Some(file.as_fd()))?, file))
         };
         let (mapping, file) = map().map_err(|source| Error::Map { size, source })?;
-        Self::new(ranges, mapping, Backing::Shared(file))
+        Ok(Self::new(ranges, mapping, Backing::Shared(file)))
     }
 
-    fn new(ranges: &[Range<u64>], mapping: Mapping, backing: Backing) -> Result<Self, Error> {
-        let layout = || Error::Layout(ranges.to_vec());
-        let (mut regions, mut views, mut offset) = (Vec::new(), Vec::new(), 0);
-        for range in ranges {
+    fn new(ranges: &[Range<u64>], mapping: Mapping, backing: Backing) -> Self {
+        let mut offset = 0;
+        let region = |range: &Range<u64>| {
             let (host, len) = (mapping.at(offset), range.end - range.start);
-            let prot = libc::PROT_READ | libc::PROT_WRITE;
-            // SAFETY: the lengths of the ranges add up to that of the mapping, which lives as long
-            // as the views do: both are fields of the result, which only lends them out.
-            let view = unsafe { MmapRegion::build_raw(host, len as usize, prot, 0) };
-            let view = GuestRegionMmap::new(view.map_err(|_| layout())?, GuestAddress(range.start));
-            views.push(view.ok_or_else(layout)?);
-            regions.push(Region { guest: range.start, host: host as u64, len });
             offset += len;
-        }
-        let memory = GuestMemoryMmap::from_regions(views).map_err(|_| layout())?;
-        Ok(Self { memory, regions, backing, mapping })
-    }
-
-    /// The view that rust-vmm crates take. A clone of it must not outlive `self`.
-    pub fn memory(&self) -> &GuestMemoryMmap {
-        &self.memory
+            // SAFETY: the lengths of the ranges add up to that of the mapping, which lives as long
+            // as the regions do: both are fields of the result, which only lends them out.
+            unsafe { Region::new(range.start, host, len) }
+        };
+        Self { regions: ranges.iter().map(region).collect(), backing, mapping }
     }
 
     pub fn regions(&self) -> &[Region] {
@@ -147,15 +129,23 @@ impl GuestRam {
     fn offset(&self, addr: u64, len: u64) -> Result<u64, Error> {
         let mut base = 0;
         for region in &self.regions {
-            if let Some(within) = addr.checked_sub(region.guest)
-                && within < region.len
-                && len <= region.len - within
+            if let Some(within) = addr.checked_sub(region.start_addr().0)
+                && within < region.len()
+                && len <= region.len() - within
             {
                 return Ok(base + within);
             }
-            base += region.len;
+            base += region.len();
         }
         Err(Error::OutOfRange { addr, len })
+    }
+}
+
+impl GuestMemoryBackend for GuestRam {
+    type R = Region;
+
+    fn iter(&self) -> impl Iterator<Item = &Region> {
+        self.regions.iter()
     }
 }
 

@@ -26,6 +26,8 @@ const COMMON: &[&str] = &[
     "tsc=reliable",
     // With one vCPU, Linux would patch out thousands of lock prefixes, each with a TLB flush.
     "noreplace-smp",
+    // An ordinary grace period takes tens of milliseconds. Boot, mounts and cgroups wait for many.
+    "rcupdate.rcu_expedited=1",
     // The check of the timer interrupt fails when the host is busy.
     "no_timer_check",
     // Proactive compaction wakes an idle guest twice a second.

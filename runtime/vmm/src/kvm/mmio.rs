@@ -10,11 +10,12 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
-use pvisor_memory::{PAGE_SIZE, Region};
+use pvisor_memory::PAGE_SIZE;
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 use vmm_sys_util::eventfd::EventFd;
 
+use super::Slot;
 use crate::error::Context;
 use crate::layout::{FIRST_IRQ, VIRTIO_BASE};
 use crate::stop::event;
@@ -85,9 +86,9 @@ impl Transport {
     }
 
     /// The registers that are plain memory.
-    pub fn page(&self) -> Region {
+    pub fn page(&self) -> Slot {
         let guest = base(self.index) + u64::from(TRAPPED);
-        Region { guest, host: self.page.as_ptr() as u64, len: PAGE_SIZE }
+        Slot { guest, host: self.page.as_ptr() as u64, len: PAGE_SIZE }
     }
 
     pub fn wire(&self, vm: &VmFd) -> Result<(), Error> {

@@ -22,6 +22,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{VcpuFd, VmFd};
 use pvisor_memory::Region;
+use vm_memory::GuestMemoryRegion;
 
 use crate::error::Context;
 use crate::gate::Closed;
@@ -42,6 +43,19 @@ const KERNEL_ARGS: &[&str] = &[
     // It survives a move to a host whose counter runs at another rate.
     "clocksource=kvm-clock",
 ];
+
+/// Memory of this process that the guest sees.
+struct Slot {
+    guest: u64,
+    host: u64,
+    len: u64,
+}
+
+impl From<&Region> for Slot {
+    fn from(region: &Region) -> Self {
+        Self { guest: region.start_addr().0, host: region.host_address(), len: region.len() }
+    }
+}
 
 pub struct Kvm {
     vcpus: Vcpus,
@@ -97,7 +111,7 @@ fn create(
     let transports = workers.iter().enumerate().map(|(i, worker)| Transport::new(i, worker));
     let transports = transports.collect::<Result<Vec<_>, _>>()?;
     let pages = transports.iter().map(Transport::page);
-    for (region, slot) in machine.ram.regions().iter().copied().chain(pages).zip(0..) {
+    for (region, slot) in machine.ram.regions().iter().map(Slot::from).chain(pages).zip(0..) {
         add_memory(&vm, slot, region)?;
     }
     vm.set_tss_address(TSS_ADDRESS).to("give KVM its task segment")?;
@@ -120,7 +134,7 @@ fn create(
     Ok((vm, transports, fds))
 }
 
-fn add_memory(vm: &VmFd, slot: u32, region: Region) -> Result<(), Error> {
+fn add_memory(vm: &VmFd, slot: u32, region: Slot) -> Result<(), Error> {
     let region = kvm_userspace_memory_region {
         slot,
         flags: 0,

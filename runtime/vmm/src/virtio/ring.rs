@@ -101,7 +101,7 @@ impl Ring {
             avail_ring: setup.available,
             used_ring: setup.used,
         })?;
-        if !queue.is_valid(ram.memory()) {
+        if !queue.is_valid(ram) {
             return Err(Fault::Guest("put a ring outside RAM"));
         }
         (self.queue, self.features, self.published) = (queue, features, setup.position);
@@ -136,10 +136,9 @@ impl Ring {
         if !self.is_started() {
             return Ok(false);
         }
-        let memory = ram.memory();
-        let mut next = self.queue.iter(memory)?.next();
-        if next.is_none() && self.queue.enable_notification(memory)? {
-            next = self.queue.iter(memory)?.next();
+        let mut next = self.queue.iter(ram)?.next();
+        if next.is_none() && self.queue.enable_notification(ram)? {
+            next = self.queue.iter(ram)?.next();
         }
         let Some(descriptors) = next else { return Ok(false) };
 

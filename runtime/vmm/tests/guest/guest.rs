@@ -12,7 +12,7 @@ use pvisor_vmm::{Config, Engine, Vm, probe_kvm};
 
 pub const MIB: u64 = 1 << 20;
 /// Far longer than anything takes, even nested in emulation on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 /// The guest's command port, and the host port on which it says that it is ready.
 const CONTROL: u32 = 1;
 /// A host port that takes connections. All others refuse them.

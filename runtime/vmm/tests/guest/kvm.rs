@@ -15,7 +15,7 @@ fn kvm(vcpus: u32) -> Config {
 
 fn checksum(barrier: &Barrier<'_>) -> u64 {
     let (mut hasher, mut bytes) = (DefaultHasher::new(), vec![0u8; MIB as usize]);
-    for addr in (0..barrier.ram().regions()[0].len).step_by(bytes.len()) {
+    for addr in (0..config().max_memory).step_by(bytes.len()) {
         barrier.ram().slice(addr, MIB).unwrap().copy_to(&mut bytes);
         hasher.write(&bytes);
     }

@@ -1,8 +1,10 @@
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
+use std::process::{Command, Stdio};
 
 use pvisor_vmm::{Config, Engine, Error, Stop, Vm, spare_memory_blocks};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 use crate::guest::*;
 
@@ -127,4 +129,32 @@ fn qemu_is_reported_when_missing_or_killed_and_ends_with_the_vm() {
 
     let pid = start().helper_pid().unwrap();
     assert!(!Path::new(&format!("/proc/{pid}")).exists());
+}
+
+#[test]
+fn qemu_dies_with_a_process_that_is_killed() {
+    const ROLE: &str = "PVISOR_TEST_OWNS_QEMU";
+    if std::env::var_os(ROLE).is_some() {
+        let vm = Vm::start(Config { engine: emulated(), ..config() }, |_, _| true).unwrap();
+        println!("\nqemu {}", vm.helper_pid().unwrap());
+        read_all(std::io::stdin());
+        return;
+    }
+    let mut owner = Command::new(std::env::current_exe().unwrap())
+        .args(["--nocapture", "qemu_dies_with_a_process_that_is_killed"])
+        .env(ROLE, "yes")
+        .env("PVISOR_KERNEL", config().kernel)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(owner.stdout.as_mut().unwrap()).lines();
+    let pid = lines.find_map(|line| line.unwrap().strip_prefix("qemu ")?.parse().ok()).unwrap();
+    let qemu = pidfd_open(Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
+
+    owner.kill().unwrap();
+    owner.wait().unwrap();
+
+    let ended = poll(&mut [PollFd::new(&qemu, PollFlags::IN)], Some(&PATIENCE.try_into().unwrap()));
+    assert_eq!(ended, Ok(1));
 }
