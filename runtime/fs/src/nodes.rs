@@ -1,6 +1,6 @@
 //! The files that the guest knows, and the names that lead to them. Plain data: no descriptors.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::CStr;
 use std::sync::Arc;
 
@@ -122,6 +122,7 @@ pub struct Nodes {
     nodes: HashMap<NodeId, Box<Node>>,
     /// Finds the node of a file that turns up under another name.
     by_identity: HashMap<(NodeId, Identity), NodeId>,
+    sockets: BTreeSet<NodeId>,
     last_id: NodeId,
     name_count: usize,
     /// Nodes that lost a name, a child or a reference, and may have no use any more.
@@ -181,6 +182,9 @@ impl Nodes {
             contended: false,
         };
         self.nodes.insert(self.last_id, Box::new(node));
+        if stat.kind() == FileType::Socket {
+            self.sockets.insert(self.last_id);
+        }
         self.loose.push(self.last_id);
         self.last_id
     }
@@ -266,7 +270,18 @@ impl Nodes {
         while let Some(name) = self.nodes.get(&id)?.children.keys().next().cloned() {
             self.unlink(id, &name);
         }
+        self.sockets.remove(&id);
         self.nodes.remove(&id)
+    }
+
+    /// The sockets whose inode number the guest sees as `ino`: one for each export that has it.
+    pub fn sockets(&mut self, ino: u64) -> Vec<NodeId> {
+        let mut found: Vec<_> = self.sockets.iter().copied().collect();
+        found.retain(|id| {
+            let identity = self.get(*id).map(|node| node.identity);
+            identity.is_ok_and(|identity| self.inode_number(identity) == ino)
+        });
+        found
     }
 
     /// The inode number that the guest sees. It differs between the host's file systems, which

@@ -4,7 +4,6 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
-use rustix::fs::FileType;
 use rustix::io::Errno;
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
@@ -97,17 +96,10 @@ impl Server {
     pub fn socket(&self, ino: u64) -> io::Result<OwnedFd> {
         let mut state = self.state();
         state.hear();
-        let sockets = state.nodes.iter().filter(|(_, node)| node.kind == FileType::Socket);
-        let sockets: Vec<_> = sockets.map(|(id, node)| (id, node.identity)).collect();
-        let found = sockets.into_iter().find_map(|(id, identity)| {
-            (state.nodes.inode_number(identity) == ino).then(|| state.object(id).ok())?
-        });
+        let found = state.nodes.sockets(ino).into_iter().find_map(|id| state.object(id).ok());
         state.settle();
-        found
-            .as_ref()
-            .and_then(|socket| socket.descriptor())
-            .ok_or(Errno::NOENT)?
-            .try_clone_to_owned()
+        let socket = found.ok_or(Errno::NOENT)?;
+        socket.descriptor().ok_or(Errno::NOENT)?.try_clone_to_owned()
     }
 
     pub fn counters(&self) -> Counters {

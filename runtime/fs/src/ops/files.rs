@@ -246,12 +246,13 @@ impl State {
     /// Syncs the file systems of every export that the guest has written to.
     pub(super) fn syncfs(&mut self, request: Request<'_>) -> Result<Answer> {
         let sync = |object: &Shared| object.open(Access::READ)?.sync(Durable::FileSystem);
-        let mounts = self.nodes.iter().filter(|(_, node)| {
+        let mounts = self.nodes.iter().filter(|(id, node)| {
             let parent = node.parent().and_then(|parent| self.nodes.get(parent).ok());
             matches!(node.kind, FileType::Directory | FileType::RegularFile)
                 && node.medium != Medium::Generated
                 && self.exports.get(&node.export).is_some_and(|export| export.written)
-                && parent.is_some_and(|parent| parent.identity.mount != node.identity.mount)
+                && (*id == node.export
+                    || parent.is_some_and(|parent| parent.identity.mount != node.identity.mount))
         });
         let mut roots = Vec::new();
         for id in mounts.map(|(id, _)| id).collect::<Vec<_>>() {
