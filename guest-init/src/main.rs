@@ -1,1 +1,58 @@
-fn main() {}
+//! PID 1 of a pVisor guest.
+//!
+//! It prepares the machine and then only accepts connections from the host. Each one is served by
+//! a forked process, the *keeper*, so `libcontainer` always starts from a single thread, a slow
+//! request holds up nobody else, and a crash costs one session.
+
+mod boot;
+mod cgroup;
+mod container;
+mod credentials;
+mod devices;
+mod exec;
+mod lookup;
+mod machine;
+mod registry;
+mod report;
+mod scratch;
+mod session;
+mod stdio;
+mod sys;
+mod vsock;
+mod workload;
+
+use anyhow::{Context, Result, ensure};
+use pvisor_protocol::{Channel, GUEST_PORT, READY_PORT};
+
+fn main() {
+    std::panic::set_hook(Box::new(|panic| sys::log(panic)));
+    let Err(error) = run();
+    // The kernel panics when PID 1 exits, and the monitor reports its last messages.
+    eprintln!("guest-init: {error:#}");
+    sys::log(format_args!("{error:#}"));
+    std::process::exit(1);
+}
+
+fn run() -> Result<std::convert::Infallible> {
+    ensure!(std::process::id() == 1, "this program only runs as PID 1 of a pVisor guest");
+    boot::prepare()?;
+    let listener = vsock::listen(GUEST_PORT).context("listen for the host")?;
+    vsock::connect(READY_PORT).context("tell the host that the guest is ready")?;
+
+    sys::reap_children_automatically(true);
+    loop {
+        let connection = vsock::accept(&listener).context("accept a session")?;
+        match sys::fork() {
+            Ok(Some(_)) => {}
+            Ok(None) => {
+                drop(listener);
+                sys::reap_children_automatically(false);
+                if let Err(error) = session::serve(Channel::new(connection)) {
+                    sys::log(format_args!("{error:#}"));
+                }
+                std::process::exit(0);
+            }
+            Err(error) => sys::log(format_args!("cannot start a session: {error}")),
+        }
+    }
+}

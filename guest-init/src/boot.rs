@@ -1,0 +1,61 @@
+//! From the initramfs to a machine that can run containers.
+
+use std::ffi::CStr;
+use std::fs;
+
+use anyhow::{Context, Result};
+use pvisor_protocol::{PRIVATE_FS, SHARED_FS};
+use rustix::mount::{MountFlags, mount, mount_move};
+
+use crate::cgroup;
+
+const SETTINGS: [(&str, &str); 5] = [
+    // Keepers inherit this: running out of memory must cost a workload, never its supervisor.
+    ("/proc/self/oom_score_adj", "-1000"),
+    // Any descriptor limit that the host allows must be possible here.
+    ("/proc/sys/fs/nr_open", "1073741816"),
+    // The next two default to shares of the memory at boot, which is small and can grow.
+    ("/proc/sys/fs/file-max", "9223372036854775807"),
+    ("/proc/sys/kernel/threads-max", "1000000"),
+    ("/proc/sys/fs/inotify/max_user_watches", "524288"),
+];
+
+pub fn prepare() -> Result<()> {
+    leave_initramfs().context("switch to a new root")?;
+    mount_at("/dev", "devtmpfs", "devtmpfs", c"")?;
+    open_standard_descriptors().context("open /dev/null")?;
+    mount_at("/proc", "proc", "proc", c"")?;
+    mount_at("/sys", "sysfs", "sysfs", c"")?;
+    // Without favordynmods, each move of a process waits for an RCU grace period.
+    mount_at(cgroup::ROOT, "cgroup2", "cgroup2", c"nsdelegate,favordynmods")?;
+    for (tag, path) in [PRIVATE_FS, SHARED_FS] {
+        mount_at(path, tag, "virtiofs", c"")?;
+    }
+    for (path, value) in SETTINGS {
+        fs::write(path, value).with_context(|| format!("write {path}"))?;
+    }
+    cgroup::enable_controllers()
+}
+
+/// `pivot_root`, which every container needs, does not work on the initramfs itself.
+fn leave_initramfs() -> Result<()> {
+    fs::remove_file("/init")?;
+    mount_at("/new", "tmpfs", "tmpfs", c"mode=755")?;
+    std::env::set_current_dir("/new")?;
+    mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+fn open_standard_descriptors() -> Result<()> {
+    let null = fs::File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}
+
+fn mount_at(path: &str, source: &str, kind: &str, options: &CStr) -> Result<()> {
+    fs::create_dir_all(path).with_context(|| format!("create {path}"))?;
+    mount(source, path, kind, MountFlags::empty(), options)
+        .with_context(|| format!("mount {kind} on {path}"))
+}
