@@ -1,0 +1,51 @@
+//! One VM and its containers: from an OCI bundle to a running guest process, and back to nothing.
+//!
+//! [`Runtime`] creates containers and finds existing ones. Creating and executing fork, so they
+//! must be called from a process with one thread.
+
+mod cgroup;
+mod container;
+mod error;
+pub mod host;
+mod id;
+pub mod log;
+mod monitor;
+mod mountinfo;
+pub mod oci;
+mod plan;
+mod process;
+mod resources;
+mod settings;
+mod stand_in;
+mod state;
+mod sys;
+
+use std::path::PathBuf;
+
+pub use container::{Container, CreateOptions, Event, ExecOptions, Inspection, Running};
+pub use error::{Error, Result};
+pub use id::ContainerId;
+pub use pvisor_protocol::printable;
+pub use settings::parse_size;
+pub use stand_in::StdioOptions;
+pub use state::{State, Status, default_root};
+
+/// What the global command-line flags select.
+#[derive(Clone, Debug)]
+pub struct Runtime {
+    /// The directory that holds the state of containers.
+    pub root: PathBuf,
+    pub cgroup_driver: CgroupDriver,
+    /// A named group of settings.
+    pub profile: Option<String>,
+    /// The executable that becomes each guest's PID 1.
+    pub guest_init: &'static [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CgroupDriver {
+    Cgroupfs,
+    Systemd,
+    /// No cgroup on the host. Limits still hold in the guest.
+    Disabled,
+}

@@ -1,0 +1,29 @@
+use std::path::PathBuf;
+
+use pvisor_sandbox::host::{self, SetupOptions};
+use pvisor_sandbox::{Result, Runtime};
+
+/// Put the guest kernel in place, and register the runtime with Podman and Docker
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where KVM is not usable, run guests in QEMU: slower, and not a hardened boundary
+    #[arg(long)]
+    allow_emulation: bool,
+
+    /// Install this vmlinux instead of building one
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+
+    /// Build from this Linux 6.12 tarball instead of Debian's linux-source-6.12
+    #[arg(long, value_name = "TARBALL", conflicts_with = "kernel")]
+    kernel_source: Option<PathBuf>,
+}
+
+impl Args {
+    pub fn run(self, _: &Runtime) -> Result<u8> {
+        let Self { allow_emulation, kernel, kernel_source } = self;
+        let recipe = include!(concat!(env!("OUT_DIR"), "/recipe.rs"));
+        let options = SetupOptions { allow_emulation, kernel, kernel_source, recipe };
+        host::setup(&options, |step| drop(crate::output::line(step))).map(|()| 0)
+    }
+}

@@ -1,0 +1,301 @@
+//! `create`. The VM boots while the host builds the view, runs hooks and compiles seccomp.
+
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use pvisor_protocol::{Channel, Open, ProcessPlan, run_hooks};
+use pvisor_vmm::Engine;
+
+use super::launch::{self, await_report, report};
+use super::{Container, pod, rootless, write_pid_file};
+use crate::cgroup::{HostCgroup, HostLimits};
+use crate::error::Context;
+use crate::monitor::{self, Blueprint, Monitor, Shape};
+use crate::plan::guest::{self, Groundwork};
+use crate::plan::{self, Plan, namespaces, seccomp};
+use crate::process::ProcessId;
+use crate::settings::Settings;
+use crate::stand_in::{
+    ContainerDuties, Equipment, HostStdio, OomReporter, Placement, Recruit, View,
+};
+use crate::state::{self, MONITOR_SOCKET, Record, STAND_IN_SOCKET, StateDir};
+use crate::{ContainerId, Error, Result, Runtime, Status, StdioOptions, log, oci, resources, sys};
+
+/// How long a guest that has booted gets to set a process up.
+const GUEST_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug)]
+pub struct CreateOptions {
+    pub bundle: PathBuf,
+    pub pid_file: Option<PathBuf>,
+    pub stdio: StdioOptions,
+}
+
+/// A container on its way to existing.
+struct Creation<'a> {
+    plan: &'a Plan,
+    container: Container,
+    /// Absent when it joins a VM that runs already.
+    blueprint: Option<Blueprint>,
+    /// Whether `poststop` hooks may have something to undo.
+    ran_hooks: bool,
+}
+
+/// Our ends of the connections that the stand-in takes over.
+struct Lines {
+    stand_in: Channel,
+    monitor: Monitor,
+    session: Channel,
+    /// The other end of `session`, for the monitor to join to the guest.
+    far_end: Channel,
+}
+
+impl Runtime {
+    /// Creates a container whose process waits for [`Container::start`]. A failure leaves nothing.
+    pub fn create(&self, id: &ContainerId, options: &CreateOptions) -> Result<Container> {
+        let mut plan = Plan::new(&options.bundle, &self.root)?;
+        let mut settings = Settings::load(self.profile.as_deref())?;
+        settings.shrink_by(&plan.config.annotations)?;
+        let (blueprint, vm) = match &plan.namespaces.companion {
+            Some(companion) => (None, companion.require_protocol().map(|()| companion.vm)?),
+            None => {
+                let blueprint = self.blueprint(&plan, &settings)?;
+                let shape = blueprint.shape;
+                (Some(blueprint), shape)
+            }
+        };
+        let (stdio, guest_stdio) = HostStdio::open(&plan.process, &options.stdio)?;
+        let process = plan::process::first(&plan.process, guest_stdio)?;
+        let dir = StateDir::at(&self.root, id);
+        if dir.path.exists() {
+            return Err(Error::Exists { id: id.clone() });
+        }
+        rootless::become_root(&mut plan)?;
+        let record = Record {
+            format: state::FORMAT,
+            protocol: pvisor_protocol::VERSION,
+            id: id.clone(),
+            bundle: plan.bundle.clone(),
+            rootfs: plan.rootfs.clone(),
+            created: humantime::format_rfc3339_nanos(SystemTime::now()).to_string(),
+            annotations: plan.config.annotations.clone(),
+            phase: Status::Creating,
+            creator: ProcessId::of(std::process::id() as i32).cannot("read /proc/self/stat")?,
+            stand_in: None,
+            monitor: plan.namespaces.companion.as_ref().and_then(|companion| companion.monitor),
+            holds_vm: blueprint.is_some(),
+            vm,
+            default_memory: settings.memory,
+            guest_name: guest_name()?,
+            namespaces: Default::default(),
+            cgroup: HostCgroup::locate(self.cgroup_driver, &plan.config.linux.cgroups_path, id)?,
+            resources: plan.config.linux.resources.clone(),
+        };
+        dir.claim()?;
+        log::phase("planned");
+
+        let mut creation = Creation {
+            plan: &plan,
+            container: Container { dir, record },
+            blueprint,
+            ran_hooks: false,
+        };
+        match creation.run(stdio, process, options) {
+            Ok(()) => Ok(creation.container),
+            Err(error) => Err(match creation.container.destroy(creation.ran_hooks) {
+                Ok(()) => error,
+                Err(also) => {
+                    Error::Reported(format!("{error}; then cleaning up failed too: {also}"))
+                }
+            }),
+        }
+    }
+
+    fn blueprint(&self, plan: &Plan, settings: &Settings) -> Result<Blueprint> {
+        const BLOCK: u64 = 128 << 20;
+        let (engine, limits) = (settings.engine()?, &plan.config.linux.resources);
+        let max_memory = settings.max_memory.next_multiple_of(BLOCK);
+        let shape = Shape {
+            emulated: !matches!(engine, Engine::Kvm),
+            vcpus: limits.vcpus(settings),
+            boot_memory: resources::vm_memory([limits.memory_limit()], settings.memory)
+                .min(max_memory),
+            max_memory,
+        };
+        let (kernel, boot_timeout) = (settings.kernel()?, settings.boot_timeout);
+        Ok(Blueprint { engine, kernel, guest_init: self.guest_init, shape, boot_timeout })
+    }
+}
+
+impl Creation<'_> {
+    fn run(
+        &mut self,
+        stdio: HostStdio,
+        process: ProcessPlan,
+        options: &CreateOptions,
+    ) -> Result<()> {
+        let plan = self.plan;
+        self.container.dir.keep_config(&plan.text)?;
+        self.container.dir.save(&self.container.record)?;
+        let Lines { stand_in, monitor, session, far_end } = self.launch(stdio)?;
+        log::phase("launched");
+
+        let seccomp =
+            plan.config.linux.seccomp.as_ref().map(seccomp::compile).transpose()?.flatten();
+        let placements: Vec<Placement> = await_report(&stand_in, "stand-in")?;
+        let Container { dir, record } = &mut self.container;
+        let (hooks, state) = (&plan.config.hooks, record.hook_state());
+        self.ran_hooks = true;
+        for (stage, hooks) in
+            [("prestart", &hooks.prestart), ("createRuntime", &hooks.create_runtime)]
+        {
+            run_hooks(stage, &oci::runnable(hooks), &state).map_err(Error::Reported)?;
+        }
+        let _ = stand_in.send(&state);
+        await_report::<()>(&stand_in, "stand-in")?;
+        log::phase("view-exported");
+
+        monitor.connect_guest(far_end)?;
+        log::phase("guest-booted");
+        let limits = pod::fit(dir.root(), record, &monitor)?;
+        let groundwork = Groundwork { record, placements: &placements, process, seccomp, limits };
+        let request = Open::Container(Box::new(guest::container_plan(plan, groundwork)));
+        open_session(&session, &monitor, &request, "start container process")?;
+        log::phase("container-created");
+
+        write_pid_file(options.pid_file.as_deref(), record.state().pid)?;
+        let _lock = dir.lock()?;
+        // A companion that was deleted meanwhile may have left us the VM.
+        record.holds_vm = dir.load()?.holds_vm;
+        record.phase = Status::Created;
+        dir.save(record)?;
+        stand_in.send(&()).cannot("hand over to the stand-in")
+    }
+
+    fn launch(&mut self, stdio: HostStdio) -> Result<Lines> {
+        let (plan, Container { dir, record }) = (self.plan, &mut self.container);
+        let pair = || Channel::pair().cannot("create a socket pair");
+        let (monitor, new_vm) = match (&self.blueprint, &plan.namespaces.companion) {
+            (Some(blueprint), _) => {
+                let (ours, theirs) = pair()?;
+                (Monitor(ours), Some((blueprint, dir.listen(MONITOR_SOCKET)?, theirs)))
+            }
+            (None, companion) => {
+                companion
+                    .iter()
+                    .try_for_each(|c| dir.share_monitor_of(&StateDir::at(dir.root(), &c.id)))?;
+                (Monitor::connect(dir)?, None)
+            }
+        };
+        let ((session, far_end), (stand_in, creator)) = (pair()?, pair()?);
+        let equipment = Equipment::sharing(&session, &monitor, stdio)?;
+        let listener = dir.listen(STAND_IN_SOCKET)?;
+
+        // The limits on CPU time wait until the guest has booted.
+        let limits = HostLimits::new(record, record.vm.boot_memory, false);
+        let (id, name) = (record.id.clone(), record.guest_name.clone());
+        let place = |pid| {
+            // Saved even after a failure: the record must name all that may have been made.
+            let made = record.cgroup.create(pid, &id, &limits);
+            dir.save(record).and(made)
+        };
+        let (monitor_pid, stand_in_pid): (Option<i32>, i32) = launch::launch(place, || {
+            if let Some(score) = plan.process.oom_score_adj {
+                // Lowering it needs a privilege that the guest does not need for its own.
+                let _ = fs::write("/proc/self/oom_score_adj", score.to_string());
+            }
+            let monitor = new_vm.map(|(blueprint, listener, first_client)| {
+                sys::fork(|| monitor::serve(blueprint, id.as_str(), listener, first_client))
+                    .cannot("fork the monitor")
+            });
+            let monitor = monitor.transpose()?.map(|pid| pid.as_raw_pid());
+            let oom = OomReporter::new(&dir.load()?);
+            launch::enter(&plan.namespaces)?;
+            let stand_in =
+                sys::fork(|| stand_in_main(plan, &name, equipment, &creator, listener, oom));
+            Ok((monitor, stand_in.cannot("fork the stand-in")?.as_raw_pid()))
+        })?;
+
+        // They are our children by now, so their pids are theirs until we reap them.
+        let identify = |pid| ProcessId::of(pid).cannot(format_args!("read /proc/{pid}/stat"));
+        record.monitor = monitor_pid.map(identify).transpose()?.or(record.monitor);
+        record.stand_in = Some(identify(stand_in_pid)?);
+        drop(creator);
+        record.namespaces = match namespaces::of_process(stand_in_pid) {
+            Ok(namespaces) => namespaces,
+            Err(error) => {
+                return Err(await_report::<Vec<Placement>>(&stand_in, "stand-in")
+                    .err()
+                    .unwrap_or(error));
+            }
+        };
+        dir.save(record)?;
+        Ok(Lines { stand_in, monitor, session, far_end })
+    }
+}
+
+/// The life of a container's stand-in. It gives up as soon as its creator does.
+fn stand_in_main(
+    plan: &Plan,
+    name: &str,
+    equipment: Equipment,
+    creator: &Channel,
+    listener: UnixListener,
+    oom: OomReporter,
+) -> u8 {
+    let kept: Vec<_> = [creator.as_fd().as_raw_fd(), listener.as_raw_fd()]
+        .into_iter()
+        .chain(oom.raw_fds())
+        .collect();
+    let set_up = || {
+        let recruit = Recruit::new(equipment, &plan.process.args, &kept)?;
+        let umask = rustix::process::umask(rustix::fs::Mode::empty());
+        let view = View::build(plan)?;
+        rustix::process::umask(umask);
+        report(creator, Ok(&view.placements));
+        let state: String = creator.recv().cannot("wait for the hooks")?;
+        view.visit()?;
+        let hooks = oci::runnable(&plan.config.hooks.create_container);
+        run_hooks("createContainer", &hooks, &state).map_err(Error::Reported)?;
+        view.enter(name, recruit.monitor())?;
+        report(creator, Ok(()));
+        creator.recv::<()>().cannot("wait for the guest")?;
+        Ok(recruit)
+    };
+    match set_up() {
+        Ok(recruit) => recruit.serve(Some(ContainerDuties { listener, oom })),
+        Err(error) => {
+            report(creator, Err::<(), _>(error));
+            1
+        }
+    }
+}
+
+/// Asks the guest for a process, and waits until it has been set up.
+pub fn open_session(
+    session: &Channel,
+    monitor: &Monitor,
+    request: &Open,
+    action: &'static str,
+) -> Result<()> {
+    let exchange = || {
+        session.set_timeout(Some(GUEST_PATIENCE))?;
+        session.send(request)?;
+        let answer: Result<(), String> = session.recv()?;
+        session.set_timeout(None).map(|()| answer)
+    };
+    exchange()
+        .map_err(|error| monitor.explain(&error))?
+        .map_err(|reason| Error::Guest { action, reason })
+}
+
+/// Random, because ids come back and the names of exports must not.
+fn guest_name() -> Result<String> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .cannot("get random bytes")?;
+    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
+}

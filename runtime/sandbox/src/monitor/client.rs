@@ -1,0 +1,93 @@
+//! A connection to a monitor.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use pvisor_protocol::{Channel, describe};
+
+use super::{Memory, Reply, Request};
+use crate::error::Context;
+use crate::state::{MONITOR_SOCKET, StateDir};
+use crate::{Error, Result};
+
+/// How long a monitor that has dropped a session gets to say why.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub struct Monitor(pub Channel);
+
+impl Monitor {
+    pub fn connect(dir: &StateDir) -> Result<Self> {
+        dir.connect(MONITOR_SOCKET).map(Self).map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => Error::NotRunning { id: dir.id.clone() },
+            _ => Error::Io {
+                action: format!("reach the monitor of container {}", dir.id),
+                source: error,
+            },
+        })
+    }
+
+    pub fn export(
+        &self,
+        name: String,
+        root: BorrowedFd<'_>,
+        is_volume: bool,
+        read_only: bool,
+    ) -> Result<()> {
+        self.ask(&Request::Export { name, is_volume, read_only }, &[root]).map(drop)
+    }
+
+    /// Joins the other end of `session` to guest-init. Returns once the guest has booted.
+    pub fn connect_guest(&self, session: Channel) -> Result<()> {
+        self.ask(&Request::Connect, &[session.as_fd()]).map(drop)
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.ask(&Request::Sync, &[]).map(drop)
+    }
+
+    pub fn grow(&self, ram: u64) -> Result<Memory> {
+        match self.ask(&Request::Grow(ram), &[])? {
+            Reply::Memory(memory) => Ok(memory),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    pub fn counters(&self) -> Result<serde_json::Value> {
+        match self.ask(&Request::Inspect, &[])? {
+            Reply::Counters(text) => {
+                serde_json::from_str(&text).cannot("read the monitor's counters")
+            }
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    pub fn release(&self) -> Result<()> {
+        self.ask(&Request::Release, &[]).map(drop)
+    }
+
+    /// Why a session with the guest broke with `error`.
+    pub fn explain(&self, error: &io::Error) -> Error {
+        let _ = self.0.set_timeout(Some(LAST_WORDS));
+        Error::Reported(match self.0.recv::<Result<Reply, String>>() {
+            Ok(Err(reason)) => reason,
+            Err(silence) if silence.kind() != io::ErrorKind::TimedOut => {
+                "the VM is gone: its monitor was killed; if the host's OOM killer did it, `dmesg` says so".into()
+            }
+            _ => format!("the connection to the guest broke: {}", describe(error)),
+        })
+    }
+
+    fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply> {
+        match self.0.send_with(request, fds).and_then(|()| self.0.recv::<Result<Reply, String>>()) {
+            Ok(answer) => answer.map_err(Error::Reported),
+            Err(error) => Err(self.explain(&error)),
+        }
+    }
+}
+
+fn unexpected(reply: &Reply) -> Error {
+    Error::Reported(format!(
+        "the monitor answered {reply:?}; restart the container after an upgrade"
+    ))
+}

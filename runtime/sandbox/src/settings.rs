@@ -1,0 +1,291 @@
+//! pVisor's own settings: the system's file, the user's, a profile, then annotations.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use pvisor_vmm::{Engine, MAX_VCPUS};
+use serde::Deserialize;
+
+use crate::{Error, Result, oci, process};
+
+pub const SYSTEM_FILE: &str = "/etc/pvisor/config.toml";
+pub const SYSTEM_KERNEL: &str = "/var/lib/pvisor/vmlinux";
+
+const MIB: u64 = 1 << 20;
+const MIN_MEMORY: u64 = 16 * MIB;
+const QEMU: &str = "qemu-system-x86_64";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub kernel: Option<PathBuf>,
+    pub allow_emulation: bool,
+    pub qemu: Option<PathBuf>,
+    pub vcpus: Option<u32>,
+    /// For a container without a memory limit.
+    pub memory: u64,
+    /// The most that one VM can grow to.
+    pub max_memory: u64,
+    pub boot_timeout: Duration,
+}
+
+/// One file, or one profile in it.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Layer {
+    kernel: Option<PathBuf>,
+    allow_emulation: Option<bool>,
+    qemu: Option<PathBuf>,
+    vcpus: Option<u32>,
+    memory: Option<toml::Value>,
+    max_memory: Option<toml::Value>,
+    boot_timeout: Option<String>,
+    profiles: BTreeMap<String, Layer>,
+}
+
+/// `$variable`, or `~/fallback`. The machine's root uses the system's places only.
+pub fn user_dir(variable: &str, fallback: &str) -> Option<PathBuf> {
+    let dir = |name| env::var_os(name).map(PathBuf::from).filter(|dir| dir.is_absolute());
+    let base = dir(variable).or_else(|| Some(dir("HOME")?.join(fallback)))?;
+    (!process::is_real_root()).then_some(base)
+}
+
+pub fn user_kernel() -> Option<PathBuf> {
+    Some(user_dir("XDG_DATA_HOME", ".local/share")?.join("pvisor/vmlinux"))
+}
+
+/// The files that are read, in order. The last is the one that `setup` writes.
+pub fn files() -> Vec<PathBuf> {
+    if let Some(only) = env::var_os("PVISOR_CONFIG") {
+        return vec![only.into()];
+    }
+    let user = user_dir("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("pvisor/config.toml"));
+    [SYSTEM_FILE.into()].into_iter().chain(user).collect()
+}
+
+/// Engines call the runtime without a `PATH`, so the usual places count too.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let usual = ["/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin"].map(PathBuf::from);
+    let dirs = env::split_paths(&path).filter(|dir| dir.is_absolute()).chain(usual);
+    dirs.map(|dir| dir.join(name)).find(|program| program.is_file())
+}
+
+impl Settings {
+    pub fn load(profile: Option<&str>) -> Result<Self> {
+        Self::load_from(&files(), profile)
+    }
+
+    fn load_from(files: &[PathBuf], profile: Option<&str>) -> Result<Self> {
+        let host = rustix::system::sysinfo();
+        let mut settings = Self {
+            kernel: None,
+            allow_emulation: false,
+            qemu: None,
+            vcpus: None,
+            memory: 4096 * MIB,
+            max_memory: host.totalram * u64::from(host.mem_unit),
+            boot_timeout: Duration::from_secs(60),
+        };
+        let mut chosen = Vec::new();
+        for path in files {
+            let Some(text) = read_optional(path)? else { continue };
+            let mut layer: Layer = toml::from_str(&text).map_err(|e| Error::file(path, e))?;
+            chosen.extend(profile.and_then(|name| layer.profiles.remove(name)).map(|p| (path, p)));
+            settings.apply(layer).map_err(|error| Error::file(path, error))?;
+        }
+        if let (Some(name), []) = (profile, &chosen[..]) {
+            let problem = format!("there is no [profiles.{name}] in {files:?}; add it there");
+            return Err(Error::invalid("--profile", problem));
+        }
+        for (path, layer) in chosen {
+            settings.apply(layer).map_err(|error| Error::file(path, error))?;
+        }
+        Ok(settings)
+    }
+
+    fn apply(&mut self, layer: Layer) -> Result<()> {
+        for (key, path) in [("kernel", &layer.kernel), ("qemu", &layer.qemu)] {
+            if let Some(path) = path.as_ref().filter(|path| !path.is_absolute()) {
+                return Err(Error::invalid(key, format!("{path:?} must be an absolute path")));
+            }
+        }
+        self.kernel = layer.kernel.or(self.kernel.take());
+        self.qemu = layer.qemu.or(self.qemu.take());
+        self.allow_emulation = layer.allow_emulation.unwrap_or(self.allow_emulation);
+        if let Some(count) = layer.vcpus {
+            self.vcpus = Some(vcpu_count("vcpus", &count.to_string())?);
+        }
+        for (key, value, setting) in [
+            ("memory", layer.memory, &mut self.memory),
+            ("max_memory", layer.max_memory, &mut self.max_memory),
+        ] {
+            if let Some(value) = value {
+                *setting = memory_size(key, &value.as_str().map_or(value.to_string(), Into::into))?;
+            }
+        }
+        if let Some(text) = layer.boot_timeout {
+            let problem = || format!("{text:?} is not a duration such as \"90s\"");
+            let parsed = humantime::parse_duration(&text).ok().filter(|time| !time.is_zero());
+            self.boot_timeout = parsed.ok_or_else(|| Error::invalid("boot_timeout", problem()))?;
+        }
+        Ok(())
+    }
+
+    /// Annotations can only make the VM smaller, because Podman copies an image's into the bundle.
+    pub fn shrink_by(&mut self, annotations: &BTreeMap<String, String>) -> Result<()> {
+        for (key, value) in annotations {
+            let field = format!("annotation {key:?}");
+            match key.strip_prefix("pvisor.") {
+                Some("vcpus") => {
+                    self.vcpus = Some(within(&field, vcpu_count(&field, value)?, self.vcpus())?);
+                }
+                Some("memory") => {
+                    self.memory = within(&field, memory_size(&field, value)?, self.memory)?;
+                }
+                Some(_) => {
+                    return Err(Error::invalid(field, "use pvisor.memory or pvisor.vcpus"));
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// How many vCPUs a VM gets, unless its limits ask for more.
+    pub fn vcpus(&self) -> u32 {
+        /// Each vCPU adds to the boot time, and few workloads use more.
+        const USUAL_MOST: u32 = 8;
+        self.vcpus.unwrap_or_else(|| host_cpus().min(USUAL_MOST))
+    }
+
+    /// KVM wherever it works; emulation only where it does not, and only if that is allowed.
+    pub fn engine(&self) -> Result<Engine> {
+        match pvisor_vmm::probe_kvm() {
+            Ok(()) => Ok(Engine::Kvm),
+            Err(_) if self.allow_emulation => Ok(Engine::Emulated { qemu: self.qemu()? }),
+            Err(problem) => Err(Error::NoKvm { problem }),
+        }
+    }
+
+    pub fn qemu(&self) -> Result<PathBuf> {
+        let found = self.qemu.clone().or_else(|| find_program(QEMU)).filter(|qemu| qemu.is_file());
+        found.ok_or_else(|| Error::Missing {
+            what: format!("{:?}", self.qemu.as_deref().unwrap_or(Path::new(QEMU))),
+            remedy: "install qemu-system-x86, or set `qemu` in pVisor's config.toml",
+        })
+    }
+
+    pub fn kernel(&self) -> Result<PathBuf> {
+        let installed =
+            || user_kernel().filter(|path| path.exists()).unwrap_or(SYSTEM_KERNEL.into());
+        let path = self.kernel.clone().unwrap_or_else(installed);
+        if !path.is_file() {
+            let remedy = "run `pvisor setup`, or correct `kernel` in pVisor's config.toml";
+            return Err(Error::Missing { what: format!("the guest kernel {path:?}"), remedy });
+        }
+        Ok(path)
+    }
+}
+
+pub fn host_cpus() -> u32 {
+    rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count()).clamp(1, MAX_VCPUS)
+}
+
+pub fn read_optional(path: &Path) -> Result<Option<String>> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        _ => oci::read_text(path).map(Some),
+    }
+}
+
+fn within<T: PartialOrd + std::fmt::Display>(field: &str, value: T, most: T) -> Result<T> {
+    if value > most {
+        let problem =
+            format!("{value} is above the configured {most}; set a resource limit instead");
+        return Err(Error::invalid(field, problem));
+    }
+    Ok(value)
+}
+
+fn vcpu_count(field: &str, text: &str) -> Result<u32> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_VCPUS).contains(count));
+    count.ok_or_else(|| Error::invalid(field, format!("{text:?} is not from 1 to {MAX_VCPUS}")))
+}
+
+fn memory_size(field: &str, text: &str) -> Result<u64> {
+    let problem =
+        || format!("{text:?} is not a size of at least 16MiB, such as \"512MiB\" or \"2G\"");
+    parse_size(text)
+        .filter(|&size| size >= MIN_MEMORY)
+        .ok_or_else(|| Error::invalid(field, problem()))
+}
+
+/// Bytes, from `512m`, `512Mi`, `1.5G` and the like. Units are powers of 1024, as they are to Docker.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) =
+        text.split_at(text.find(|c| !matches!(c, '0'..='9' | '.')).unwrap_or(text.len()));
+    let power = match unit.trim_start().as_bytes() {
+        [] | [b'b'] => 0,
+        [prefix] | [prefix, b'i' | b'b'] | [prefix, b'i', b'b'] => {
+            b"kmgt".iter().position(|known| known == prefix)? + 1
+        }
+        _ => return None,
+    };
+    let bytes = number.parse::<f64>().ok()? * (1u64 << (10 * power)) as f64;
+    (bytes < (1u64 << 53) as f64).then_some(bytes as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(texts: &[&str], profile: Option<&str>) -> Result<Settings> {
+        let dir = tempfile::tempdir().unwrap();
+        let files: Vec<_> = (0..texts.len()).map(|n| dir.path().join(n.to_string())).collect();
+        files.iter().zip(texts).for_each(|(file, text)| fs::write(file, text).unwrap());
+        Settings::load_from(&files, profile)
+    }
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for text in ["512m", "512M", "512Mi", "512MiB", "512 MB", "0.5G", "536870912"] {
+            assert_eq!(parse_size(text), Some(512 * MIB), "{text}");
+        }
+        for text in ["", "m", "-1", "1,5G", "1e9", "12 parsecs", "99999999T"] {
+            assert_eq!(parse_size(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn later_files_override_earlier_ones_and_a_profile_overrides_both() {
+        let system = "\u{feff}vcpus = 3\r\nmemory = '1G'\r\n[profiles.big]\r\nmemory = '8G'\r\n";
+        let plain = load(&[system, "memory = '2G'"], None).unwrap();
+        assert_eq!((plain.vcpus, plain.memory), (Some(3), 2048 * MIB));
+        assert_eq!(load(&[system, "memory = '2G'"], Some("big")).unwrap().memory, 8192 * MIB);
+    }
+
+    #[test]
+    fn a_bad_setting_is_named() {
+        for (text, named) in
+            [("vcpu = 1", "vcpu"), ("memory = 512", "memory"), ("kernel = 'k'", "kernel")]
+        {
+            let error = load(&[text], None).unwrap_err().to_string();
+            assert!(error.contains(named), "{error}");
+        }
+        assert!(load(&[""], Some("big")).unwrap_err().to_string().contains("[profiles.big]"));
+    }
+
+    #[test]
+    fn an_annotation_can_shrink_a_vm_but_not_grow_it() {
+        let mut settings = load(&["memory = '1G'"], None).unwrap();
+        let memory = |size: &str| BTreeMap::from([("pvisor.memory".to_owned(), size.to_owned())]);
+        settings.shrink_by(&memory("256m")).unwrap();
+        assert_eq!(settings.memory, 256 * MIB);
+        assert!(
+            settings.shrink_by(&memory("2G")).unwrap_err().to_string().contains("pvisor.memory")
+        );
+    }
+}
