@@ -1,7 +1,7 @@
 //! The VM peer: QEMU's microvm on KVM, with pvisor's kernel and its root on virtiofsd.
 //!
-//! It is given every advantage: no firmware tables or option ROMs to load, no initramfs, no agent
-//! and no container. The workload is the kernel's init.
+//! It has no ACPI, option ROMs, initramfs, agent or container: the workload is the kernel's init.
+//! A kernel option that speeds up pvisor's boot belongs here too.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -19,7 +19,8 @@ const VIRTIOFSD: &str = "/usr/lib/qemu/virtiofsd";
 const MACHINE: &str =
     "microvm,acpi=off,x-option-roms=off,pit=off,pic=off,rtc=on,memory-backend=ram";
 const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=0 panic=-1 reboot=t tsc=reliable \
-    no_timer_check root=root rootfstype=virtiofs rw";
+    no_timer_check noreplace-smp swiotlb=noforce rcupdate.rcu_expedited=1 \
+    root=root rootfstype=virtiofs rw";
 
 /// A virtio-net device on the tap of a namespace.
 pub struct Nic<'a> {
