@@ -12,6 +12,7 @@ mod devices;
 mod exec;
 mod lookup;
 mod machine;
+mod net;
 mod registry;
 mod report;
 mod scratch;

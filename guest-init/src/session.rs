@@ -41,6 +41,7 @@ pub fn serve(host: Channel) -> Result<()> {
     let opened = match host.recv().context("read what a session is for")? {
         Open::Container(plan) => Container::create(*plan).map(|(c, process)| (Some(c), process)),
         Open::Exec(plan) => exec::spawn(&plan).map(|process| (None, process)),
+        Open::Network { container } => return crate::net::serve(host, &container),
     };
     // A host that has gone shows again, and is dealt with, when the session first listens to it.
     let _ = host.send(&opened.as_ref().map(drop).map_err(explain));

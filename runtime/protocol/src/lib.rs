@@ -10,6 +10,7 @@
 mod frame;
 mod hook;
 mod message;
+pub mod net;
 mod plan;
 mod streams;
 mod text;

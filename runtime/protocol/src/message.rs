@@ -13,6 +13,8 @@ pub enum Open {
     Container(Box<ContainerPlan>),
     /// Runs one more process in a container, on the same terms.
     Exec(Box<ExecPlan>),
+    /// Joins a container's network namespace to the host's, in the messages of [`crate::net`].
+    Network { container: String },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use pvisor_protocol::{Channel, Open, ProcessPlan, run_hooks};
+use pvisor_protocol::{Channel, Namespace, Open, ProcessPlan, run_hooks};
 use pvisor_vmm::Engine;
 
 use super::launch::{self, await_report, report};
@@ -164,6 +164,7 @@ impl Creation<'_> {
         let groundwork = Groundwork { record, placements: &placements, process, seccomp, limits };
         let request = Open::Container(Box::new(guest::container_plan(plan, groundwork)));
         open_session(&session, &monitor, &request, "start container process")?;
+        attach_network(plan, record, &monitor)?;
         log::phase("container-created");
 
         write_pid_file(options.pid_file.as_deref(), record.state().pid)?;
@@ -235,6 +236,21 @@ impl Creation<'_> {
         dir.save(record)?;
         Ok(Lines { stand_in, monitor, session, far_end })
     }
+}
+
+/// The monitor does the work while the engine goes on, and `start` waits for it.
+fn attach_network(plan: &Plan, record: &Record, monitor: &Monitor) -> Result<()> {
+    let is_hosts = matches!(plan.namespaces.sources[&Namespace::Net], namespaces::Source::Host);
+    let path = format!("/proc/{}/ns/net", record.state().pid);
+    let open = || fs::File::open(&path).cannot(format_args!("open {path}"));
+    let namespace = (!is_hosts).then(open).transpose()?;
+    let joined = plan.namespaces.joins.iter().find(|(kind, _)| *kind == Namespace::Net);
+    let companion = joined.map(|(_, companion)| companion.clone());
+    monitor.attach_network(
+        record.guest_name.clone(),
+        companion,
+        namespace.as_ref().map(AsFd::as_fd),
+    )
 }
 
 /// The life of a container's stand-in. It gives up as soon as its creator does.

@@ -95,6 +95,10 @@ impl Container {
 
     pub fn start(&mut self) -> Result<()> {
         let remedy = "only a container that was just created can start";
+        if self.record.status() == Status::Created {
+            Monitor::connect(&self.dir)?.sync_network(self.record.guest_name.clone())?;
+            log::phase("network-ready");
+        }
         self.change_phase("start", Status::Created, Status::Running, remedy, Request::Start)?;
         log::phase("started");
         // It may have exited and been deleted already.

@@ -46,6 +46,22 @@ impl Monitor {
         self.ask(&Request::Sync, &[]).map(drop)
     }
 
+    /// Without a `namespace`, the container has the host's network.
+    pub fn attach_network(
+        &self,
+        container: String,
+        companion: Option<String>,
+        namespace: Option<BorrowedFd<'_>>,
+    ) -> Result<()> {
+        let request =
+            Request::AttachNetwork { container, companion, is_hosts: namespace.is_none() };
+        self.ask(&request, namespace.as_slice()).map(drop)
+    }
+
+    pub fn sync_network(&self, container: String) -> Result<()> {
+        self.ask(&Request::SyncNetwork { container }, &[]).map(drop)
+    }
+
     pub fn grow(&self, ram: u64) -> Result<Memory> {
         match self.ask(&Request::Grow(ram), &[])? {
             Reply::Memory(memory) => Ok(memory),

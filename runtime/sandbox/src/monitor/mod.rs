@@ -4,6 +4,7 @@
 //! guest. What a client has lent lasts as long as its connection, and the VM as long as any.
 
 mod client;
+mod network;
 mod server;
 
 use std::path::PathBuf;
@@ -51,6 +52,17 @@ enum Request {
     Inspect,
     /// Takes back all that this client has lent.
     Release,
+    /// Joins a container's network namespace, which comes with it unless it is the monitor's own,
+    /// to the guest's. `companion` is a container that shares the guest's.
+    AttachNetwork {
+        container: String,
+        companion: Option<String>,
+        is_hosts: bool,
+    },
+    /// Waits until the guest has the interfaces, addresses and routes of a container's namespace.
+    SyncNetwork {
+        container: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

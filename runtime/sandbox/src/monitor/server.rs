@@ -9,10 +9,12 @@ use std::thread;
 use std::time::Duration;
 
 use pvisor_fs::{Caching, Server};
+use pvisor_net::{Namespace, Network};
 use pvisor_protocol::{Channel, GUEST_PORT, PRIVATE_FS, READY_PORT, SHARED_FS};
 use pvisor_vmm::Vm;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
+use super::network::Networks;
 use super::{Blueprint, Memory, Reply, Request, Shape};
 use crate::{log, process, sys};
 
@@ -27,6 +29,7 @@ struct Machine {
     shape: Shape,
     private: Arc<Server>,
     shared: Arc<Server>,
+    networks: Networks,
     booted: OnceLock<()>,
     added_blocks: AtomicU64,
     /// By descriptor number.
@@ -37,6 +40,8 @@ struct Machine {
 #[derive(Default)]
 struct Lease {
     exports: Vec<(Arc<Server>, String)>,
+    volumes: Vec<Arc<OwnedFd>>,
+    network: Option<Arc<Network>>,
 }
 
 impl Drop for Lease {
@@ -126,8 +131,10 @@ impl Machine {
             move |port, _stream: UnixStream| port == READY_PORT && ready.try_send(()).is_ok();
         let vm = Vm::start(config, on_connect)
             .map_err(|error| format!("cannot start the VM: {error}"))?;
+        let networks =
+            Networks::new(shared.clone()).map_err(|error| format!("cannot open /proc: {error}"))?;
         let (booted, added_blocks, clients) = Default::default();
-        Ok(Self { vm, shape, private, shared, booted, added_blocks, clients })
+        Ok(Self { vm, shape, private, shared, networks, booted, added_blocks, clients })
     }
 
     fn admit(&'static self, client: Channel) {
@@ -155,7 +162,7 @@ impl Machine {
     }
 
     fn answer(
-        &self,
+        &'static self,
         request: Request,
         mut fds: Vec<OwnedFd>,
         lease: &mut Lease,
@@ -165,9 +172,11 @@ impl Machine {
         match request {
             Request::Export { name, is_volume, read_only } => {
                 let server = if is_volume { &self.shared } else { &self.private };
-                server
-                    .export(&name, descriptor()?, read_only)
-                    .map_err(|error| error.to_string())?;
+                let root = descriptor()?;
+                if is_volume && let Ok(root) = root.try_clone() {
+                    lease.volumes.push(self.networks.add_volume(name.clone(), root));
+                }
+                server.export(&name, root, read_only).map_err(|error| error.to_string())?;
                 lease.exports.push((server.clone(), name));
             }
             Request::Connect => {
@@ -184,6 +193,16 @@ impl Machine {
                 return Ok(Reply::Counters(counters.to_string()));
             }
             Request::Release => drop(std::mem::take(lease)),
+            Request::AttachNetwork { container, companion, is_hosts } => {
+                let namespace =
+                    if is_hosts { Namespace::Host } else { Namespace::Private(descriptor()?) };
+                let network =
+                    self.networks.attach(&self.vm, container, companion.as_deref(), namespace);
+                lease.network = Some(network.map_err(|error| error.to_string())?);
+            }
+            Request::SyncNetwork { container } => {
+                self.networks.sync(&container).map_err(|error| error.to_string())?;
+            }
         }
         Ok(Reply::Done)
     }

@@ -1,0 +1,133 @@
+//! The VM's network namespaces. Each is attached for as long as a container in it holds a lease.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use pvisor_fs::Server;
+use pvisor_net::{Namespace, Network};
+use pvisor_vmm::Vm;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use crate::log;
+
+/// How long a guest gets to copy a namespace's layout.
+const PATIENCE: Duration = Duration::from_secs(60);
+const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// Finds by name what leases keep alive.
+struct Index<T>(Mutex<HashMap<String, Weak<T>>>);
+
+impl<T> Index<T> {
+    fn entries(&self) -> MutexGuard<'_, HashMap<String, Weak<T>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn get(&self, name: &str) -> Option<Arc<T>> {
+        self.entries().get(name)?.upgrade()
+    }
+
+    fn add(&self, name: String, value: Arc<T>) -> Arc<T> {
+        let mut entries = self.entries();
+        entries.retain(|_, value| value.strong_count() > 0);
+        entries.insert(name, Arc::downgrade(&value));
+        value
+    }
+}
+
+pub struct Networks {
+    shared: Arc<Server>,
+    proc: OwnedFd,
+    /// By the guest's name of each container.
+    attached: Index<Network>,
+    /// The roots of the shared server's exports.
+    volumes: Index<OwnedFd>,
+}
+
+impl Networks {
+    pub fn new(shared: Arc<Server>) -> io::Result<Self> {
+        let proc = rustix::fs::open("/proc", DIRECTORY, Mode::empty())?;
+        Ok(Self {
+            shared,
+            proc,
+            attached: Index(Mutex::default()),
+            volumes: Index(Mutex::default()),
+        })
+    }
+
+    /// Lets the guest's sockets on a volume be bound on the host too, while the result lives.
+    pub fn add_volume(&self, name: String, root: OwnedFd) -> Arc<OwnedFd> {
+        self.volumes.add(name, Arc::new(root))
+    }
+
+    /// `companion` is a container whose namespace this one has joined in the guest.
+    pub fn attach(
+        &'static self,
+        vm: &'static Vm,
+        container: String,
+        companion: Option<&str>,
+        namespace: Namespace,
+    ) -> Result<Arc<Network>, pvisor_net::Error> {
+        let network = match companion.and_then(|companion| self.attached.get(companion)) {
+            Some(network) => network,
+            None => {
+                let machine = Arc::new(Host { vm, networks: self });
+                Arc::new(Network::attach(machine, namespace, &container)?)
+            }
+        };
+        Ok(self.attached.add(container, network))
+    }
+
+    /// A container that has lost its network has exited, which its caller finds out next.
+    pub fn sync(&self, container: &str) -> Result<(), pvisor_net::Error> {
+        self.attached.get(container).map_or(Ok(()), |network| network.sync(PATIENCE))
+    }
+}
+
+struct Host {
+    vm: &'static Vm,
+    networks: &'static Networks,
+}
+
+impl pvisor_net::Machine for Host {
+    fn connect(&self, port: u32, stream: OwnedFd) {
+        // The vsock device makes only calls that every kind of stream socket has.
+        self.vm.connect(port, stream.into());
+    }
+
+    fn attach_tap(&self, vlan: u16, tap: OwnedFd) -> io::Result<()> {
+        self.vm.attach_tap(vlan, tap).map_err(io::Error::other)
+    }
+
+    fn detach_tap(&self, vlan: u16) {
+        self.vm.detach_tap(vlan);
+    }
+
+    fn open_tun(&self) -> io::Result<OwnedFd> {
+        Ok(rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    fn proc(&self) -> BorrowedFd<'_> {
+        self.networks.proc.as_fd()
+    }
+
+    fn socket_file(&self, inode: u64) -> io::Result<OwnedFd> {
+        self.networks.shared.socket(inode)
+    }
+
+    fn shared_directory(&self, path: &Path) -> io::Result<OwnedFd> {
+        let mut parts = path.strip_prefix("/").unwrap_or(path).iter();
+        let root = parts.next().and_then(|name| self.networks.volumes.get(name.to_str()?));
+        let root = root.ok_or(rustix::io::Errno::NOENT)?;
+        let below = Path::new(".").join(parts.as_path());
+        let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        Ok(rustix::fs::openat2(root, below, DIRECTORY, Mode::empty(), confined)?)
+    }
+
+    fn warn(&self, message: &str) {
+        log::warn(message);
+    }
+}
