@@ -3,12 +3,11 @@
 //! The address is abstract, so it needs no directory. Others can reach it too, and are turned away.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::sockopt::socket_peercred;
 use rustix::process::Pid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -38,9 +37,20 @@ impl Rendezvous {
                 return Ok(None);
             }
             let (stream, _) = self.listener.accept()?;
-            if socket_peercred(&stream).is_ok_and(|peer| peer.pid == qemu) {
+            if peer_pid(&stream) == Some(qemu) {
                 return Ok(Some(stream));
             }
         }
     }
+}
+
+/// `None` for a peer outside our pid namespace, which rustix's `UCred` cannot represent.
+fn peer_pid(stream: &UnixStream) -> Option<Pid> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (fd, mut len) = (stream.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes to `peer`. A failure leaves the pid zero.
+    unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    Pid::from_raw(peer.pid)
 }
