@@ -39,16 +39,23 @@ impl Memory {
                 "Private_Dirty" => &mut mapping.private_dirty,
                 "Anonymous" => &mut mapping.anonymous,
                 "Swap" => &mut mapping.swapped,
+                "VmFlags" => {
+                    mapping.unreserved = words.contains(&"nr");
+                    continue;
+                }
                 _ => continue,
             };
             *slot = words.get(1)?.parse::<u64>().ok()? << 10;
         }
 
         let mut memory = Self::default();
-        for mapping in &mappings {
-            if mapping.is_guest_ram {
-                memory.guest_ram += mapping.size;
-            } else {
+        for parts in mappings.chunk_by(Mapping::continues_into) {
+            let size = parts.iter().map(|part| part.size).sum();
+            if parts[0].could_be_ram && size >= ARENA {
+                memory.guest_ram += size;
+                continue;
+            }
+            for mapping in parts {
                 // The two overlap: most anonymous pages are privately dirty as well.
                 let private = mapping.anonymous.max(mapping.private_dirty);
                 memory.private += private + mapping.swapped;
@@ -61,7 +68,10 @@ impl Memory {
 
 #[derive(Default)]
 struct Mapping {
-    is_guest_ram: bool,
+    could_be_ram: bool,
+    /// Mapped with `MAP_NORESERVE`, as guest RAM is and stacks and large allocations are not.
+    unreserved: bool,
+    start: u64,
     size: u64,
     resident: u64,
     private_dirty: u64,
@@ -70,6 +80,12 @@ struct Mapping {
 }
 
 impl Mapping {
+    /// Advice on a part of guest RAM, such as to use huge pages, splits its mapping.
+    fn continues_into(&self, next: &Self) -> bool {
+        self.start + self.size == next.start
+            && [self, next].iter().all(|part| part.could_be_ram && part.unreserved)
+    }
+
     fn from_heading(words: &[&str]) -> Option<Self> {
         let (start, end) = words.first()?.split_once('-')?;
         let start = u64::from_str_radix(start, 16).ok()?;
@@ -78,7 +94,7 @@ impl Mapping {
             Some(name) if !name.starts_with("[anon") => name.starts_with("/memfd:"),
             _ => words.get(1)?.starts_with("rw") && !(size == ARENA && start % ARENA == 0),
         };
-        Some(Self { is_guest_ram: could_be_ram && size >= ARENA, size, ..Self::default() })
+        Some(Self { could_be_ram, start, size, ..Self::default() })
     }
 }
 
@@ -95,6 +111,16 @@ mod tests {
             50000000-54000000 rw-p 0 00:00 0\nRss: 40 kB\nAnonymous: 40 kB\nSwap: 4 kB\n\
             60000000-70000000 ---p 0 00:00 0\nRss: 0 kB\n";
         let wanted = Memory { guest_ram: 640 << 20, private: 56 << 10, file_backed: 88 << 10 };
+        assert_eq!(Memory::parse(smaps), Some(wanted));
+    }
+
+    #[test]
+    fn split_guest_ram_is_rejoined_without_its_neighbour() {
+        let smaps = "\
+            0ff00000-10000000 rw-p 0 00:00 0\nAnonymous: 8 kB\nVmFlags: rd wr ac\n\
+            10000000-10200000 rw-p 0 00:00 0\nAnonymous: 2048 kB\nVmFlags: rd wr nr hg\n\
+            10200000-18000000 rw-p 0 00:00 0\nAnonymous: 400 kB\nVmFlags: rd wr nr\n";
+        let wanted = Memory { guest_ram: 128 << 20, private: 8 << 10, file_backed: 0 };
         assert_eq!(Memory::parse(smaps), Some(wanted));
     }
 
