@@ -1,0 +1,46 @@
+//! What the black-box suites are written with.
+//!
+//! They drive the binary in `$PVISOR_BIN`, directly on bundles or through real engines. Everything
+//! outside a module named `vm` also passes on runc.
+
+mod bundle;
+mod outcome;
+mod scene;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use bundle::Bundle;
+pub use outcome::{Outcome, finish};
+pub use scene::Scene;
+
+/// Only a hang comes near this, even in the lab.
+pub const PATIENCE: Duration = Duration::from_secs(240);
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// The runtime under test.
+pub fn runtime() -> PathBuf {
+    std::env::var_os("PVISOR_BIN")
+        .expect("set PVISOR_BIN to the runtime, or use `make test`")
+        .into()
+}
+
+/// Repeats `probe` until it gives `wanted`.
+#[track_caller]
+pub fn eventually<T: PartialEq<W> + std::fmt::Debug, W: std::fmt::Debug>(
+    wanted: W,
+    mut probe: impl FnMut() -> T,
+) {
+    let deadline = Instant::now() + PATIENCE / 2;
+    loop {
+        let got = probe();
+        if got == wanted {
+            return;
+        }
+        assert!(Instant::now() < deadline, "wanted {wanted:?}, still got {got:?}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}

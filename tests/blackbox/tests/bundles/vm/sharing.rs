@@ -1,0 +1,31 @@
+use pvisor_blackbox::Bundle;
+use serde_json::json;
+
+use super::inspect;
+
+#[test]
+fn a_container_that_joins_namespaces_joins_the_vm_and_can_outlive_its_founder() {
+    let first = Bundle::idle().with("/linux/resources/memory/limit", 32 << 20).started();
+    let pid = &first.state()["pid"];
+    let joined =
+        |kind: &str, file: &str| json!({"type": kind, "path": format!("/proc/{pid}/ns/{file}")});
+    let namespaces = json!([{"type": "mount"}, {"type": "pid"}, {"type": "uts"}, joined("network", "net"), joined("ipc", "ipc")]);
+    let second = Bundle::idle()
+        .with("/linux/namespaces", namespaces)
+        .with("/linux/resources/memory/limit", 256 << 20);
+    std::os::unix::fs::symlink(first.path("state"), second.path("state")).unwrap();
+    let second = second.started();
+
+    let identity = "cat /proc/sys/kernel/random/boot_id; readlink /proc/self/ns/net; readlink /proc/self/ns/ipc";
+    second.exec(identity).prints(first.exec(identity).ok());
+    assert_eq!(inspect(&second)["containers"], json!([second.id, first.id]));
+    second
+        .exec("dd if=/dev/zero of=/dev/null bs=200M count=1 2>/dev/null && echo fits")
+        .prints("fits");
+
+    first.call(&["delete", "--force", "ID"]).ok();
+    assert_eq!(first.cgroups(), Vec::<std::path::PathBuf>::new());
+    second.exec("echo alive").prints("alive");
+    second.call(&["delete", "--force", "ID"]).ok();
+    second.assert_nothing_left_behind();
+}

@@ -1,0 +1,37 @@
+//! An ordinary user's containers. Run under `tests/engines --rootless`.
+
+use pvisor_blackbox::Scene;
+
+#[test]
+fn root_in_the_container_is_the_user_outside() {
+    let scene = Scene::default();
+    scene.sh("podman run --rm -v $PWD:/w busybox sh -c 'id -u; touch /w/root /w/other; chown 5:5 /w/other'").prints("0");
+    scene.sh("[ $(stat -c %u root) = $UID ] && podman unshare stat -c %u other; podman unshare rm other").prints("5");
+}
+
+#[test]
+fn keep_id_keeps_the_users_own_id() {
+    let scene =
+        Scene::after("touch mine; podman run -d --name $N --userns keep-id -v $PWD:/w busybox");
+    let uid = scene.sh("id -u");
+    scene
+        .sh("podman exec $N sh -c 'touch /w/made; id -u; stat -c %u /w/mine'; stat -c %u made")
+        .prints(&[uid.ok(); 3].join("\n"));
+}
+
+#[test]
+fn exec_cp_stop_and_pods_work() {
+    let scene = Scene::after(
+        "echo in >given; podman pod create --name $N-pod; podman run -d --pod $N-pod --name $N busybox",
+    );
+    scene.sh("podman cp given $N:/; podman exec $N cat /given").prints("in");
+    scene.sh("podman stop -t 0 $N >/dev/null; podman wait $N").prints("137");
+}
+
+#[test]
+fn a_rootless_bundle_runs_without_an_engine() {
+    let script = "mkdir rootfs; podman export $(podman create busybox) | tar -xC rootfs; $PVISOR_BIN spec --rootless
+        jq '.process.terminal = false | .process.args = [\"stat\", \"-c\", \"%u\", \"/bin\"]' config.json >new; mv new config.json
+        $PVISOR_BIN --root $PWD/state run $N";
+    Scene::default().sh(script).prints("0");
+}
