@@ -50,7 +50,7 @@ impl Memory {
 
         let mut memory = Self::default();
         for parts in mappings.chunk_by(Mapping::continues_into) {
-            let size = parts.iter().map(|part| part.size).sum();
+            let size: u64 = parts.iter().map(|part| part.size).sum();
             if parts[0].could_be_ram && size >= ARENA {
                 memory.guest_ram += size;
                 continue;
