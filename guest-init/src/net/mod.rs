@@ -13,7 +13,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result};
@@ -111,7 +111,19 @@ fn enter(container: &str) -> Result<(Links, Device)> {
         .context("enter the container's network namespace")?;
     let descriptors = Some(8 * pump::MAX_STREAMS as u64);
     setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors })?;
-    let device = Device::open()
+    // A container may join a namespace just as its last one leaves, whose relay is still finishing.
+    let began = Instant::now();
+    let device = loop {
+        match Device::open() {
+            Err(error)
+                if error.kind() == io::ErrorKind::ResourceBusy && began.elapsed() < PATIENCE =>
+            {
+                thread::sleep(Duration::from_millis(10));
+            }
+            other => break other,
+        }
+    };
+    let device = device
         .context("open the relay device; run `pvisor setup` to install this release's kernel")?;
     Ok((Links::new(namespace.into(), outside)?, device))
 }

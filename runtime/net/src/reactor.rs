@@ -79,6 +79,9 @@ pub fn run(
         deadline: None,
     };
     reactor.serve(bell, waiters).inspect_err(|error| {
+        if reactor.opened && reactor.deadline.is_none() {
+            reactor.session.machine.warn(&format!("the container has lost its network: {error}"));
+        }
         for waiter in reactor.waiting.iter().chain(&reactor.waiting_next) {
             let _ = waiter.send(Err(error.clone()));
         }

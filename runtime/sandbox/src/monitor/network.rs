@@ -85,6 +85,15 @@ impl Networks {
     pub fn sync(&self, container: &str) -> Result<(), pvisor_net::Error> {
         self.attached.get(container).map_or(Ok(()), |network| network.sync(PATIENCE))
     }
+
+    /// An exec that follows `docker network connect` must find the interface. It can run without.
+    pub fn catch_up(&self) {
+        let mut networks: Vec<_> =
+            self.attached.entries().values().filter_map(Weak::upgrade).collect();
+        networks.sort_by_key(Arc::as_ptr);
+        networks.dedup_by_key(|network| Arc::as_ptr(network));
+        networks.iter().for_each(|network| drop(network.sync(PATIENCE)));
+    }
 }
 
 struct Host {

@@ -183,6 +183,7 @@ impl Machine {
                 let session = descriptor()?;
                 self.booted.wait();
                 self.sync();
+                self.networks.catch_up();
                 self.vm.connect(GUEST_PORT, session.into());
             }
             Request::Sync => self.sync(),
