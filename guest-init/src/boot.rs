@@ -9,9 +9,11 @@ use rustix::mount::{MountFlags, mount, mount_move};
 
 use crate::cgroup;
 
-const SETTINGS: [(&str, &str); 5] = [
+const SETTINGS: [(&str, &str); 6] = [
     // Keepers inherit this: running out of memory must cost a workload, never its supervisor.
     ("/proc/self/oom_score_adj", "-1000"),
+    // By default a mapping larger than the VM would fail, where a host grants it and a limit kills.
+    ("/proc/sys/vm/overcommit_memory", "1"),
     // Any descriptor limit that the host allows must be possible here.
     ("/proc/sys/fs/nr_open", "1073741816"),
     // The next two default to shares of the memory at boot, which is small and can grow.

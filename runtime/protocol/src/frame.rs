@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use postcard::ser_flavors::Size;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
@@ -53,9 +54,10 @@ impl Channel {
 
     /// Sends a message with descriptors, which only unix sockets carry.
     pub fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(invalid)?;
-        let length = check_length(frame.len() - 4)? as u32;
-        frame[..4].copy_from_slice(&length.to_le_bytes());
+        let length = postcard::serialize_with_flavor(message, Size::default()).map_err(invalid)?;
+        let mut frame = Vec::with_capacity(4 + check_length(length)?);
+        frame.extend((length as u32).to_le_bytes());
+        postcard::to_io(message, &mut frame).map_err(invalid)?;
 
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = SendAncillaryBuffer::new(&mut space);

@@ -12,6 +12,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -179,7 +180,6 @@ impl Streams {
     fn pump(&self, id: u16, fd: &OwnedFd, wake: &OwnedFd) -> io::Result<bool> {
         // What is left to send once the cut-off has passed: a busy writer must not hold up the end.
         let mut remainder: Option<usize> = None;
-        let mut buffer = Vec::new();
         loop {
             let state = self.wait_while(self.lock(), |state| {
                 state.sources.get(&id).is_some_and(|s| s.credit == 0 && !s.refused)
@@ -207,15 +207,15 @@ impl Streams {
                     None => continue,
                 }
             }
-            buffer.resize(CHUNK, 0);
-            let count = match rustix::io::read(fd, &mut buffer[..credit.min(CHUNK)]) {
+            let mut bytes = Vec::with_capacity(credit.min(CHUNK));
+            let count = match rustix::io::read(fd, spare_capacity(&mut bytes)) {
                 Err(Errno::AGAIN | Errno::INTR) => continue,
                 Ok(0) | Err(_) => return Ok(false),
                 Ok(count) => count,
             };
             remainder = remainder.map(|left| left.saturating_sub(count));
             self.lock().sources.entry(id).and_modify(|source| source.credit -= count);
-            (self.send)(StreamEvent::Data(id, buffer[..count].to_vec()))?;
+            (self.send)(StreamEvent::Data(id, bytes))?;
         }
     }
 

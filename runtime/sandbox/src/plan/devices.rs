@@ -127,19 +127,21 @@ fn allow(block: bool, (major, minor): (u32, u32)) -> DeviceRule {
 }
 
 fn rule(rule: &oci::DeviceRule) -> Result<DeviceRule> {
-    let invalid = |problem| Error::invalid("linux.resources.devices", problem);
     let block = match rule.kind.as_str() {
         "" | "a" => None,
         "b" => Some(true),
         "c" => Some(false),
-        other => return Err(invalid(format!("the type {other:?} is not a, b or c"))),
+        other => {
+            let problem = format!("the type {other:?} is not a, b or c");
+            return Err(Error::invalid("linux.resources.devices", problem));
+        }
     };
-    let access = rule.access.chars().try_fold(0, |access, letter| match letter {
-        'r' => Ok(access | DeviceRule::READ),
-        'w' => Ok(access | DeviceRule::WRITE),
-        'm' => Ok(access | DeviceRule::MKNOD),
-        _ => Err(invalid(format!("the access {:?} is not made of r, w and m", rule.access))),
-    })?;
+    let letters = [('r', DeviceRule::READ), ('w', DeviceRule::WRITE), ('m', DeviceRule::MKNOD)];
+    if rule.access.contains(|c| letters.iter().all(|(letter, _)| *letter != c)) {
+        log::warn(format_args!("only r, w and m count in the device access {:?}", rule.access));
+    }
+    let given = letters.iter().filter(|(letter, _)| rule.access.contains(*letter));
+    let access = given.fold(0, |access, (_, bit)| access | bit);
     let access = if rule.access.is_empty() { DeviceRule::ALL } else { access };
     let number = |number: Option<i64>| number.and_then(|number| u32::try_from(number).ok());
     Ok(DeviceRule {

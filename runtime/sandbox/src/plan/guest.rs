@@ -37,7 +37,8 @@ pub fn container_plan(plan: &Plan, groundwork: Groundwork<'_>) -> ContainerPlan 
         plan.mounts.iter().rfind(|m| wanted(m)).map(Mount::is_read_only)
     };
     let has_writable_cgroup = read_only_at(&|mount| mount.is_kind("cgroup")) == Some(false);
-    let maps = plan.namespaces.id_maps.as_ref().filter(|_| has_writable_cgroup);
+    let asks_for_its_own = plan.config.linux.namespaces.iter().any(|ns| ns.kind == "cgroup");
+    let maps = plan.namespaces.id_maps.as_ref().filter(|_| has_writable_cgroup && asks_for_its_own);
     ContainerPlan {
         name: record.guest_name.clone(),
         config: config(plan, &record.guest_name, mounts.list).to_string(),
