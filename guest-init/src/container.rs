@@ -3,6 +3,7 @@
 mod executor;
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use libcontainer::container::builder::ContainerBuilder;
 use libcontainer::notify_socket::{NOTIFY_FILE, NotifySocket};
 use libcontainer::syscall::syscall::SyscallType;
-use pvisor_protocol::{Channel, ContainerPlan, GuestProcess, Reply, Request};
+use pvisor_protocol::{Channel, ContainerPlan, GuestProcess, Namespace, Reply, Request};
 use rustix::process::Pid;
 
 use self::executor::FirstProcess;
@@ -19,7 +20,7 @@ use crate::registry::{self, Entry};
 use crate::report::{self, ErrorLog};
 use crate::session::Process;
 use crate::stdio::{self, Terminal};
-use crate::{devices, machine, scratch, sys, workload};
+use crate::{devices, machine, scratch, sys, users, workload};
 
 pub struct Container {
     name: String,
@@ -49,6 +50,11 @@ impl Container {
                 format!("/proc/{}/ns/{file}", owner.pid),
                 bundle.join(file),
             )?;
+        }
+        let users = plan.id_maps.as_ref().map(users::create).transpose()?;
+        if let Some(users) = &users {
+            let held = format!("/proc/{}/fd/{}", std::process::id(), users.as_raw_fd());
+            std::os::unix::fs::symlink(held, bundle.join(Namespace::User.file()))?;
         }
         self.cgroup.create()?;
         let _scratch = plan.scratch.iter().map(scratch::prepare).collect::<Result<Vec<_>>>()?;

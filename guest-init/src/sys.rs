@@ -25,6 +25,11 @@ pub fn fork() -> io::Result<Option<Pid>> {
     Ok(Pid::from_raw(pid as i32))
 }
 
+pub fn unshare_users() -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table can invalidate a descriptor.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWUSER) }?)
+}
+
 pub fn reap_children_automatically(automatic: bool) {
     // SAFETY: neither disposition runs code of ours.
     unsafe { libc::signal(libc::SIGCHLD, if automatic { libc::SIG_IGN } else { libc::SIG_DFL }) };

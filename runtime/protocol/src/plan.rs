@@ -14,6 +14,8 @@ pub struct ContainerPlan {
     pub config: String,
     /// The namespaces that are joined instead of made, each with the container that has it.
     pub joins: Vec<(Namespace, String)>,
+    /// The `uid_map` and `gid_map` of a new user namespace, which the configuration then joins.
+    pub id_maps: Option<[String; 2]>,
     pub scratch: Vec<Scratch>,
     /// Whether `/dev` becomes read-only once it is filled.
     pub read_only_dev: bool,

@@ -157,7 +157,7 @@ pub struct Namespace {
     pub path: PathBuf,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct IdMapping {
     #[serde(rename = "containerID")]

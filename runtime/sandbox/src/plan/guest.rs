@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::Plan;
 use super::mounts::{Mount, Origin};
-use super::namespaces::SHAREABLE;
+use super::namespaces::{IdMaps, SHAREABLE};
 use crate::oci;
 use crate::stand_in::{Placement, export_name};
 use crate::state::Record;
@@ -39,10 +39,13 @@ pub fn container_plan(plan: &Plan, groundwork: Groundwork<'_>) -> ContainerPlan 
     let has_writable_cgroup = read_only_at(&|mount| mount.is_kind("cgroup")) == Some(false);
     let asks_for_its_own = plan.config.linux.namespaces.iter().any(|ns| ns.kind == "cgroup");
     let maps = plan.namespaces.id_maps.as_ref().filter(|_| has_writable_cgroup && asks_for_its_own);
+    let new_users =
+        plan.namespaces.id_maps.as_ref().filter(|_| !plan.namespaces.is_joined(Namespace::User));
     ContainerPlan {
         name: record.guest_name.clone(),
         config: config(plan, &record.guest_name, mounts.list).to_string(),
         joins: plan.namespaces.joins.clone(),
+        id_maps: new_users.map(IdMaps::as_files),
         scratch: mounts.scratch,
         read_only_dev: read_only_at(&|mount| mount.destination == Path::new("/dev")) == Some(true),
         device_rules: plan.devices.rules.clone(),
@@ -64,7 +67,7 @@ pub fn container_plan(plan: &Plan, groundwork: Groundwork<'_>) -> ContainerPlan 
 fn config(plan: &Plan, name: &str, mounts: Vec<Value>) -> Value {
     let (config, linux, namespaces) = (&plan.config, &plan.config.linux, &plan.namespaces);
     let namespace = |(kind, kind_name): (Namespace, &str)| {
-        let is_joined = namespaces.joins.iter().any(|(joined, _)| *joined == kind);
+        let is_joined = kind == Namespace::User || namespaces.is_joined(kind);
         json!({"type": kind_name, "path": is_joined.then(|| format!("{CONTAINER_DIR}/{name}/{}", kind.file()))})
     };
     let user = namespaces.id_maps.as_ref().map(|_| (Namespace::User, "user"));
@@ -97,8 +100,6 @@ fn config(plan: &Plan, name: &str, mounts: Vec<Value>) -> Value {
         "mounts": mounts,
         "linux": {
             "namespaces": list.collect::<Vec<_>>(),
-            "uidMappings": namespaces.id_maps.as_ref().map(|maps| &maps.uids),
-            "gidMappings": namespaces.id_maps.as_ref().map(|maps| &maps.gids),
             "timeOffsets": linux.time_offsets,
             "devices": plan.devices.nodes,
             "cgroupsPath": format!("/{name}"),

@@ -124,6 +124,10 @@ impl Namespaces {
         Ok(namespaces)
     }
 
+    pub fn is_joined(&self, kind: Namespace) -> bool {
+        self.joins.iter().any(|(joined, _)| *joined == kind)
+    }
+
     fn add_user(
         &mut self,
         linux: &oci::Linux,
@@ -155,6 +159,12 @@ impl Namespaces {
 }
 
 impl IdMaps {
+    /// As the kernel's `uid_map` and `gid_map`.
+    pub fn as_files(&self) -> [String; 2] {
+        let line = |m: &IdMapping| format!("{} {} {}\n", m.container_id, m.host_id, m.size);
+        [&self.uids, &self.gids].map(|mappings| mappings.iter().map(line).collect())
+    }
+
     /// The outer ids of a user and a group of the container, where they have any.
     pub fn outer(&self, uid: u32, gid: u32) -> (Option<u32>, Option<u32>) {
         let map = |mappings: &[IdMapping], id: u32| {

@@ -160,10 +160,15 @@ impl HostStdio {
             .map(AsRawFd::as_raw_fd)
     }
 
-    /// As the terminal's session leader, the stand-in hears of its resizing and its hang-up.
+    /// As the terminal's session leader, the stand-in hears of its resizing and its hang-up. Its
+    /// stderr goes there too, because containerd waits for the command's own to be closed.
     pub(super) fn take_terminal(&self) -> Result<()> {
-        let owned = self.window.iter().filter(|_| self.owns_window);
-        owned.into_iter().try_for_each(rustix::process::ioctl_tiocsctty).cannot("take the terminal")
+        let Some(terminal) = self.window.as_ref().filter(|_| self.owns_window) else {
+            return Ok(());
+        };
+        rustix::process::ioctl_tiocsctty(terminal)
+            .and_then(|()| rustix::stdio::dup2_stderr(terminal))
+            .cannot("take the terminal")
     }
 
     /// Returns the inputs, and the terminal whose size counts.

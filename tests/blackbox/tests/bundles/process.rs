@@ -55,7 +55,7 @@ fn seccomp_binds_the_first_process_and_every_exec() {
 
 #[test]
 fn a_user_namespace_maps_processes_and_files_for_execs_too() {
-    let map = json!([{"containerID": 0, "hostID": 100_000, "size": 65536}]);
+    let map = json!([{"containerID": 0, "hostID": 100_000, "size": 99}, {"containerID": 99, "hostID": 7, "size": 1}]);
     let bundle = Bundle::idle()
         .with("/linux/namespaces/-", json!({"type": "user"}))
         .with("/linux/uidMappings", map.clone())
@@ -66,7 +66,7 @@ fn a_user_namespace_maps_processes_and_files_for_execs_too() {
     let script = "touch /v/made; echo $(cat /proc/self/uid_map) $(stat -c %u /bin /v /v/made)";
     bundle
         .call(&["exec", "--user", "7:8", "ID", "sh", "-c", script])
-        .prints("0 100000 65536 0 65534 7");
+        .prints("0 100000 99 99 7 1 0 65534 7");
     bundle.sh("stat -c %u:%g volume/made").prints("100007:100008");
 }
 

@@ -6,7 +6,7 @@ fn a_terminal_resizes_and_has_job_control() {
     let line =
         "tty >host-tty; stty rows 20 cols 60; podman run --rm -it -v $PWD:/w -w /w busybox sh";
     let mut terminal = scene
-        .command(&format!("in_terminal '{line}' <>keys >screen; echo $? >status"))
+        .command(&format!("in_terminal '{line}' <>keys >screen || echo $? >status"))
         .spawn()
         .unwrap();
     let type_in = |keys: &str| scene.sh(&format!("printf '{keys}' >keys")).ok().len();
