@@ -9,6 +9,8 @@ pub const MINOR: u32 = 41;
 pub const OLDEST_MINOR: u32 = 31;
 /// The most data in one READ or WRITE: the kernel's own limit of 256 pages.
 pub const MAX_TRANSFER: usize = 1 << 20;
+/// Holds the largest transfer and its headers.
+pub const MAX_MESSAGE: usize = MAX_TRANSFER + 4096;
 pub const NAME_MAX: usize = 255;
 pub const PATH_MAX: usize = 4095;
 

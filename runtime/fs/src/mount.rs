@@ -14,11 +14,8 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{getegid, geteuid};
 use vm_memory::VolatileSlice;
 
-use crate::abi::MAX_TRANSFER;
+use crate::abi::MAX_MESSAGE;
 use crate::{Error, Outcome, Result, Server};
-
-/// Holds the largest transfer and its headers.
-const MESSAGE_SIZE: usize = MAX_TRANSFER + 4096;
 
 /// A server mounted on the host and served by a thread. Dropping it unmounts.
 pub struct Mount {
@@ -66,7 +63,7 @@ impl Drop for Mount {
 }
 
 fn serve(server: &Server, device: &OwnedFd, stopped: &OwnedFd) -> Result<()> {
-    let (mut request, mut reply) = (vec![0; MESSAGE_SIZE], vec![0; MESSAGE_SIZE]);
+    let (mut request, mut reply) = (vec![0; MAX_MESSAGE], vec![0; MAX_MESSAGE]);
     let send = |reply: &[u8]| match rustix::io::write(device, reply) {
         // ENOENT: nobody waits for that reply any more.
         Ok(_) | Err(Errno::NOENT) => Ok(()),

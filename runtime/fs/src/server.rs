@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
-use crate::abi::{InHeader, OutHeader, op};
+use crate::abi::{InHeader, MAX_MESSAGE, OutHeader, op};
 use crate::backend::Host;
 use crate::buffers::Buffers;
 use crate::ops::{Answer, Request};
@@ -120,6 +120,7 @@ impl Server {
         state.counters.count(header.opcode);
         let answer = (header.len as usize)
             .checked_sub(size_of::<InHeader>())
+            .filter(|_| header.len as usize <= MAX_MESSAGE)
             .ok_or(Errno::INVAL)
             .and_then(|len| input.take(len))
             .and_then(|input| state.serve(Request { header, input, output }));

@@ -187,8 +187,10 @@ impl State {
             Medium::Fuse => self.caching == Caching::Private,
             Medium::Constant | Medium::Remote | Medium::Generated => false,
         };
+        // A guest can guess the id of an export's root, and look up names in it first.
+        let in_time = node.children.is_empty();
         let add = || self.coherence.watcher.add(&self.host, &**object, id, node.is_dir());
-        let watch = reports_changes.then(add).flatten();
+        let watch = (reports_changes && in_time).then(add).flatten();
         self.nodes.get_mut(id)?.watch = watch.map_or(Watch::Missing, Watch::Own);
         Ok(watch.is_some())
     }

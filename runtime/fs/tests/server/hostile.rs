@@ -194,3 +194,33 @@ fn random_requests_get_sound_replies_and_touch_nothing_outside() {
         assert!(succeeded.contains(deep), "no {deep} succeeded, only {succeeded:?}");
     }
 }
+
+#[test]
+fn a_late_watch_does_not_vouch_for_what_has_moved_out() {
+    let guest = Client::new(Caching::Shared);
+    guest.on_host("mkdir -p ../late/a; touch ../late/a/secret");
+    let late = guest.scratch.path().join("late");
+    guest.server.export("late", crate::reference(&late), false).unwrap();
+    // Node ids can be guessed, so the root need not be looked up, which is what starts its watch.
+    let root = guest.root + 1;
+    let dir = guest.node(root, "a");
+    guest.on_host("mv ../late/a ..");
+
+    assert_eq!(guest.node(1, "late"), root);
+    assert_eq!(guest.lookup(dir, "secret"), Err(Errno::STALE));
+}
+
+#[test]
+fn a_request_longer_than_the_longest_write_is_not_served() {
+    let guest = Client::new(Caching::Shared);
+    guest.on_host("touch f");
+    let file = guest.node(guest.root, "f");
+    let forget_in_batch_of = |count: usize| {
+        let body = [vec![count as u64], [file, 1].repeat(count)].concat();
+        let mut request = guest.request(op::BATCH_FORGET, 0, body.as_bytes());
+        guest.send_raw(&mut request, 0, 1 << 20);
+        guest.call(op::GETATTR, file, &[0; 16]).err()
+    };
+    assert_eq!(forget_in_batch_of(abi::MAX_TRANSFER / 8), None);
+    assert_eq!(forget_in_batch_of(abi::MAX_TRANSFER / 16), Some(Errno::STALE));
+}
