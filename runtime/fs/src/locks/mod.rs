@@ -252,6 +252,8 @@ impl State {
         for (range, kind) in held {
             host::lock_range(&*file, range, Some(kind)).map_err(|_| Errno::NOLCK)?;
         }
+        // Closes the old one, whose locks would stand in their own owner's way.
+        self.descriptors.remove(wish.key());
         Ok(file)
     }
 

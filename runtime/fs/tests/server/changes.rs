@@ -19,7 +19,7 @@ pub const FLOOD: &str =
     do echo >&3; echo >&4; done";
 
 /// Whether any of `changes` makes all of `what` stale in `node`.
-fn stales(changes: &[(ChangeOut, String)], node: u64, what: u32) -> bool {
+pub fn stales(changes: &[(ChangeOut, String)], node: u64, what: u32) -> bool {
     changes.iter().any(|(change, _)| change.node == node && change.stale & what == what)
 }
 

@@ -7,7 +7,8 @@ use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use crate::abi::{FileLock, FlushIn, LK_FLOCK, LockIn, op};
+use crate::abi::{FileLock, FlushIn, LK_FLOCK, LockIn, op, stale};
+use crate::changes::stales;
 use crate::client::{Client, Sent, parse};
 use crate::mounted::Mounted;
 
@@ -126,4 +127,42 @@ fn a_lock_is_granted_only_once_the_guest_has_the_last_holders_writes() {
     assert_eq!(file.guest.finished(wait), None);
     file.guest.changes();
     assert_eq!(file.guest.finished(wait), Some(Ok(Vec::new())));
+}
+
+#[test]
+fn a_read_lock_becomes_a_write_lock_through_another_handle() {
+    let mut file = Locked::new();
+    let writer = file.handle;
+    file.handle = file.guest.open(file.node, libc::O_RDONLY).unwrap().handle;
+    assert_eq!(file.send(op::SETLK, 7, libc::F_RDLCK, 1), GRANTED);
+    file.handle = writer;
+    assert_eq!(file.send(op::SETLK, 7, libc::F_WRLCK, 1), GRANTED);
+    assert_eq!(file.send(op::SETLK, 8, libc::F_RDLCK, 1), Sent::Answered(Err(Errno::AGAIN)));
+}
+
+#[test]
+fn locks_exclude_across_two_exports_of_a_directory_and_pass_on_the_writes() {
+    for (flags, end) in [(0, 5), (LK_FLOCK, 0)] {
+        let Locked { guest, node, handle } = Locked::new();
+        let twin = guest.node(guest.export("twin", &guest.host, false), "f");
+        let twin_handle = guest.open(twin, libc::O_RDWR).unwrap().handle;
+        let send = |opcode, node, handle, kind: i32| {
+            let lock = FileLock { start: 0, end, kind: kind as u32, pid: 7 };
+            let request = LockIn { handle, owner: handle, lock, flags, ..Default::default() };
+            guest.send(opcode, node, request.as_bytes())
+        };
+        assert_eq!(send(op::SETLK, node, handle, libc::F_WRLCK), GRANTED);
+        let refused = Sent::Answered(Err(Errno::AGAIN));
+        assert_eq!(send(op::SETLK, twin, twin_handle, libc::F_RDLCK), refused);
+        let Sent::Parked(wait) = send(op::SETLKW, twin, twin_handle, libc::F_WRLCK) else {
+            panic!("granted twice")
+        };
+
+        guest.write(node, handle, 0, b"a").unwrap();
+        assert_eq!(send(op::SETLK, node, handle, libc::F_UNLCK), GRANTED);
+        assert_eq!(guest.finished(wait), None);
+        assert!(stales(&guest.changes(), twin, stale::DATA));
+        assert_eq!(guest.finished(wait), Some(Ok(Vec::new())));
+        assert_eq!(send(op::SETLK, node, handle, libc::F_RDLCK), refused);
+    }
 }
