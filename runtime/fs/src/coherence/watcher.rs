@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
@@ -11,6 +12,9 @@ use crate::nodes::{Name, NodeId};
 
 /// The most events taken in at once, so that a busy host cannot hold the server up for ever.
 const MAX_EVENTS: usize = 1 << 16;
+
+/// The watches of all servers in this process, which share one allowance.
+static WATCHES: AtomicUsize = AtomicUsize::new(0);
 
 pub enum Event {
     /// The node's own watch reports `what` of it, or of `name` in it.
@@ -60,11 +64,15 @@ impl Watcher {
     }
 
     pub fn add(&mut self, host: &Host, file: &dyn Object, id: NodeId, dir: bool) -> Option<i32> {
-        if self.watches.len() >= self.limit {
+        if WATCHES.load(Relaxed) >= self.limit {
             return None;
         }
         let watch = self.watch(host, file, dir)?;
-        self.watches.entry(watch).or_default().push(id);
+        let nodes = self.watches.entry(watch).or_insert_with(|| {
+            WATCHES.fetch_add(1, Relaxed);
+            Vec::new()
+        });
+        nodes.push(id);
         Some(watch)
     }
 
@@ -79,7 +87,7 @@ impl Watcher {
         if self.watches.get(&watch).is_none_or(Vec::is_empty)
             && let Some(inotify) = &self.inotify
         {
-            self.watches.remove(&watch);
+            forget(&mut self.watches, watch);
             // This fails if the file was deleted, which ends the watch too.
             let _ = inotify::remove_watch(inotify, watch);
         }
@@ -103,7 +111,7 @@ impl Watcher {
             if what.contains(ReadFlags::QUEUE_OVERFLOW) {
                 events.push(Event::Lost);
             } else if what.contains(ReadFlags::IGNORED) {
-                let nodes = self.watches.remove(&event.wd()).unwrap_or_default();
+                let nodes = forget(&mut self.watches, event.wd());
                 events.extend(nodes.into_iter().map(Event::Unwatched));
             } else if let Some(nodes) = self.watches.get(&event.wd()) {
                 let name = event.file_name().and_then(|name| Name::new(name).ok());
@@ -116,5 +124,42 @@ impl Watcher {
             }
         }
         events
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        WATCHES.fetch_sub(self.watches.len(), Relaxed);
+    }
+}
+
+/// Returns the nodes that were under `watch`.
+fn forget(watches: &mut HashMap<i32, Vec<NodeId>>, watch: i32) -> Vec<NodeId> {
+    watches.remove(&watch).inspect(|_| _ = WATCHES.fetch_sub(1, Relaxed)).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::backend::HostFile;
+
+    #[test]
+    fn the_servers_of_a_process_share_one_allowance() {
+        let (host, dir) = (Arc::new(Host::new().unwrap()), tempfile::tempdir().unwrap());
+        let file = HostFile::root(host.clone(), std::fs::File::open(&dir).unwrap().into()).unwrap();
+        let add = |watcher: &mut Watcher| {
+            watcher.limit = 1;
+            watcher.add(&host, &*file, 2, true)
+        };
+        let (mut one, mut other) = (Watcher::new(), Watcher::new());
+
+        let watch = add(&mut one).unwrap();
+        assert_eq!(add(&mut other), None);
+        one.remove(watch, 2);
+        assert_eq!(add(&mut other), Some(1));
+        drop(other);
+        assert_eq!(add(&mut one), Some(2));
     }
 }
