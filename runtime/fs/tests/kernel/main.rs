@@ -139,6 +139,18 @@ fn appenders_that_race_to_create_a_file_lose_no_line() {
 }
 
 #[test]
+fn two_exports_of_a_directory_see_each_others_writes_unasked() {
+    let vm = Machine::boot(Caching::Shared);
+    vm.server.export("twin", File::open(&vm.dir).unwrap().into(), false).unwrap();
+    let look = || vm.sh("cd ../twin; ls; cat changed gone new 2>/dev/null || :").replace('\n', " ");
+    vm.sh("echo old | tee changed >gone");
+    assert_eq!(look(), "changed gone old old");
+
+    vm.sh("echo one 1<>changed; rm gone; echo two >new");
+    eventually("the other export shows the writes", || look() == "changed new one two");
+}
+
+#[test]
 fn watchers_hear_the_host_and_hear_the_guest_once() {
     let vm = Machine::boot(Caching::Shared);
     vm.on_host("mkdir d; touch d/f single");
