@@ -9,16 +9,19 @@ use rustix::mount::{MountFlags, mount, mount_move};
 
 use crate::cgroup;
 
-const SETTINGS: [(&str, &str); 6] = [
+const SETTINGS: &[(&str, &str)] = &[
     // Keepers inherit this: running out of memory must cost a workload, never its supervisor.
     ("/proc/self/oom_score_adj", "-1000"),
     // By default a mapping larger than the VM would fail, where a host grants it and a limit kills.
     ("/proc/sys/vm/overcommit_memory", "1"),
     // Any descriptor limit that the host allows must be possible here.
     ("/proc/sys/fs/nr_open", "1073741816"),
-    // The next two default to shares of the memory at boot, which is small and can grow.
+    // Databases ask for this to be raised on the host, which would not reach them here.
+    ("/proc/sys/vm/max_map_count", "1048576"),
+    // The rest default to shares of the memory at boot, which is small and can grow.
     ("/proc/sys/fs/file-max", "9223372036854775807"),
     ("/proc/sys/kernel/threads-max", "1000000"),
+    ("/proc/sys/user/max_user_namespaces", "65536"),
     ("/proc/sys/fs/inotify/max_user_watches", "524288"),
 ];
 

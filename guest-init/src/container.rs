@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use libcontainer::container::builder::ContainerBuilder;
 use libcontainer::notify_socket::{NOTIFY_FILE, NotifySocket};
 use libcontainer::syscall::syscall::SyscallType;
-use pvisor_protocol::{Channel, ContainerPlan, GuestProcess, Namespace, Reply, Request};
+use pvisor_protocol::{Channel, ContainerPlan, GuestProcess, Namespace, Reply, Request, Sysctl};
 use rustix::process::Pid;
 
 use self::executor::FirstProcess;
@@ -20,23 +20,30 @@ use crate::registry::{self, Entry};
 use crate::report::{self, ErrorLog};
 use crate::session::Process;
 use crate::stdio::{self, Terminal};
-use crate::{devices, machine, scratch, sys, users, workload};
+use crate::{devices, machine, scratch, sys, sysctl, users, workload};
 
 pub struct Container {
     name: String,
     pub cgroup: Cgroup,
+    sysctls: Vec<Sysctl>,
     started: AtomicBool,
 }
 
 impl Container {
     pub fn create(plan: ContainerPlan) -> Result<(Self, Process)> {
         let cgroup = Cgroup::at(&plan.name);
-        let container = Self { name: plan.name.clone(), cgroup, started: false.into() };
+        let container = Self {
+            name: plan.name.clone(),
+            cgroup,
+            sysctls: plan.sysctls.clone(),
+            started: false.into(),
+        };
         let process = container.build(plan).inspect_err(|_| container.destroy())?;
         Ok((container, process))
     }
 
     fn build(&self, plan: ContainerPlan) -> Result<Process> {
+        sysctl::check(&plan.sysctls)?;
         machine::catch_up_with(plan.host_time)?;
         machine::add_memory(&plan.limits.memory_blocks)?;
         let bundle = registry::directory(&self.name);
@@ -90,6 +97,7 @@ impl Container {
     pub fn answer(&self, pid: Pid, request: Request) -> Result<Reply> {
         match request {
             Request::Start => {
+                sysctl::apply_late(&self.sysctls, pid)?;
                 ensure!(!self.started.swap(true, Ordering::Relaxed), "it has been started before");
                 let socket = registry::directory(&self.name).join(&self.name).join(NOTIFY_FILE);
                 NotifySocket::new(socket).notify_container_start()?;

@@ -19,6 +19,7 @@ mod scratch;
 mod session;
 mod stdio;
 mod sys;
+mod sysctl;
 mod users;
 mod vsock;
 mod workload;

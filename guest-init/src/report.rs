@@ -46,15 +46,24 @@ pub fn await_prepared(reports: &Channel) -> Result<Vec<OwnedFd>> {
 /// The most specific account of why `libcontainer` failed with `error`, which alone names no path.
 pub fn diagnose(reports: &Channel, error: impl std::error::Error) -> anyhow::Error {
     let _ = reports.set_timeout(Some(Duration::from_millis(1)));
-    let mut first_logged = None;
+    let mut logged = Vec::new();
     while let Ok(report) = reports.recv() {
         match report {
             Report::Failed(reason) => return anyhow!(reason),
-            Report::Logged(line) => drop(first_logged.get_or_insert(line)),
+            Report::Logged(line) => logged.push(line),
             Report::Prepared => {}
         }
     }
-    anyhow!(first_logged.unwrap_or_else(|| error.to_string()))
+    let reason = mount_failure(&logged.join("\n")).or_else(|| logged.into_iter().next());
+    anyhow!(reason.unwrap_or_else(|| error.to_string()))
+}
+
+/// A failed mount is logged as the dump of a struct, and its errno on another line.
+fn mount_failure(log: &str) -> Option<String> {
+    let between = |from: &str, to: &str| Some(log.split_once(from)?.1.split_once(to)?.0);
+    let (destination, errno) = (between("Mount { destination: ", ", typ:")?, between("Nix(", ")")?);
+    let options = between("options: Some(", "), uid_mappings")?;
+    Some(format!("the guest cannot mount {destination} with the options {options}: {errno}"))
 }
 
 /// Forwards the errors that `libcontainer` logs, in this process and in those that it forks.

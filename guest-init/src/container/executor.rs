@@ -45,11 +45,11 @@ impl FirstProcess {
         if let Some(terminal) = &terminal {
             terminal.become_console().context("bind the terminal to /dev/console")?;
         }
-        if self.plan.read_only_dev {
-            let kept = MountFlags::from_bits_retain(rustix::fs::statvfs("/dev")?.f_flag.bits() as _)
-                & (MountFlags::NOSUID | MountFlags::NOEXEC);
-            mount_remount("/dev", MountFlags::BIND | MountFlags::RDONLY | kept, "")
-                .context("make /dev read-only")?;
+        for path in &self.plan.sealed {
+            let flags = MountFlags::from_bits_retain(rustix::fs::statvfs(path)?.f_flag.bits() as _);
+            let kept = flags & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+            mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | kept, "")
+                .with_context(|| format!("make {path:?} read-only"))?;
         }
         workload::prepare(process, terminal, &self.keeper)
     }

@@ -20,7 +20,7 @@ pub use hook::{Hook, run_hooks};
 pub use message::{Exit, GuestProcess, Open, Reply, Request, ToGuest, ToHost, WindowSize};
 pub use plan::{
     Capabilities, ContainerPlan, Descriptor, DeviceRule, ExecPlan, Limits, Namespace, ProcessPlan,
-    Rlimit, Scratch, Seccomp, Stdio,
+    Rlimit, Scratch, Seccomp, Stdio, Sysctl,
 };
 pub use streams::{StreamEvent, Streams};
 pub use text::{describe, printable};

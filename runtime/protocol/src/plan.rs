@@ -1,5 +1,6 @@
 //! What the guest is asked to run. The host has already validated and resolved all of it.
 
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -17,8 +18,9 @@ pub struct ContainerPlan {
     /// The `uid_map` and `gid_map` of a new user namespace, which the configuration then joins.
     pub id_maps: Option<[String; 2]>,
     pub scratch: Vec<Scratch>,
-    /// Whether `/dev` becomes read-only once it is filled.
-    pub read_only_dev: bool,
+    /// The tmpfs mounts that become read-only once everything inside them is in place.
+    pub sealed: Vec<PathBuf>,
+    pub sysctls: Vec<Sysctl>,
     /// In order; the last rule that matches decides.
     pub device_rules: Vec<DeviceRule>,
     pub limits: Limits,
@@ -62,6 +64,16 @@ impl Namespace {
             Self::Uts => "uts",
         }
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sysctl {
+    /// Below `/proc/sys`.
+    pub path: String,
+    pub value: String,
+    /// Whether it is about a network interface, and so waits for the start. The configuration
+    /// lists the others.
+    pub is_late: bool,
 }
 
 /// A tmpfs that is prepared outside the container, whose configuration then binds it.

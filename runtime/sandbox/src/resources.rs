@@ -4,11 +4,16 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use crate::monitor::Shape;
 use crate::oci::Resources;
 use crate::settings::{Settings, host_cpus};
 use crate::{Error, Result, log};
 
 const MIB: u64 = 1 << 20;
+/// The step in which a VM grows.
+pub const MEMORY_BLOCK: u64 = 128 * MIB;
+/// The least that a guest boots and runs a small container in.
+const MIN_RAM: u64 = 80 * MIB;
 const DEFAULT_PERIOD: u64 = 100_000;
 /// Larger limits are what engines and cgroup v1 write for "none".
 const MAX_LIMIT: u64 = 1 << 50;
@@ -129,11 +134,27 @@ impl Resources {
             .collect()
     }
 
-    /// How many vCPUs a VM that starts with this container gets.
-    pub(crate) fn vcpus(&self, settings: &Settings) -> u32 {
+    /// The VM that starts with this container. All of it has to fit under `ceiling`, the limit of a
+    /// cgroup above: there the guest's OOM killer must act first, or the host's would end the VM.
+    pub(crate) fn shape(&self, settings: &Settings, emulated: bool, ceiling: Option<u64>) -> Shape {
+        let room = ceiling.map(|all| all.saturating_sub(host_memory_overhead(all, emulated)));
+        let most =
+            room.unwrap_or(u64::MAX).min(settings.max_memory).max(MIN_RAM) / (2 * MIB) * (2 * MIB);
+        let boot_memory = vm_memory([self.memory_limit()], settings.memory).min(most);
+        let max_memory =
+            (most - most % MEMORY_BLOCK).max(boot_memory.next_multiple_of(MEMORY_BLOCK));
+        Shape { emulated, vcpus: self.vcpus(settings), boot_memory, max_memory }
+    }
+
+    /// How many CPUs the quota or the CPU set counts on.
+    pub(crate) fn cpus_asked(&self) -> u64 {
         let (quota, period) = self.cpu_quota();
-        let asked = quota.unwrap_or(0).div_ceil(period).max(self.cpu_set().len() as u64);
-        let asked = if settings.vcpus.is_some() { 0 } else { asked.min(host_cpus().into()) as u32 };
+        quota.unwrap_or(0).div_ceil(period).max(self.cpu_set().len() as u64)
+    }
+
+    fn vcpus(&self, settings: &Settings) -> u32 {
+        let asked = self.cpus_asked().min(host_cpus().into()) as u32;
+        let asked = if settings.vcpus.is_some() { 0 } else { asked };
         settings.vcpus().max(asked)
     }
 }

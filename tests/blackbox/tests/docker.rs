@@ -38,7 +38,7 @@ fn stats_follow_the_workloads_memory_and_cpu() {
 #[test]
 fn an_oom_kill_shows_and_an_ordinary_kill_does_not() {
     let scene = Scene::default();
-    scene.sh("docker run --name $N -m 32m --memory-swap 32m busybox dd if=/dev/zero of=/dev/null bs=100M count=1").exits(137, "");
+    scene.sh("docker run --name $N --oom-score-adj 900 -m 32m --memory-swap 32m busybox dd if=/dev/zero of=/dev/null bs=100M count=1").exits(137, "");
     scene.eventually("docker inspect -f '{{.State.OOMKilled}}' $N", "true");
     scene.sh("docker run -d --name $N-b -m 32m busybox; docker kill $N-b").ok();
     scene.eventually(

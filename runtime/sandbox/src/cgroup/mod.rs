@@ -22,6 +22,7 @@ use crate::{CgroupDriver, ContainerId, Error, Result, log};
 
 /// How long processes get to leave a cgroup that is being removed.
 const PATIENCE: Duration = Duration::from_secs(10);
+const MEMORY_LIMITS: [&str; 2] = ["memory.max", "memory.limit_in_bytes"];
 
 /// Without directories, the container has no cgroup on the host.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -152,11 +153,21 @@ impl HostCgroup {
     }
 
     pub fn open_memory_limit(&self) -> Option<fs::File> {
-        let files = self
-            .dirs
-            .iter()
-            .flat_map(|dir| ["memory.max", "memory.limit_in_bytes"].map(|f| dir.path.join(f)));
+        let files = self.dirs.iter().flat_map(|dir| MEMORY_LIMITS.map(|file| dir.path.join(file)));
         files.filter_map(|file| fs::File::open(file).ok()).next()
+    }
+
+    /// The lowest memory limit above the cgroup, such as its pod's.
+    pub fn inherited_memory_limit(&self, id: &ContainerId) -> Option<u64> {
+        let dirs = match &self.scope {
+            Some(scope) => {
+                Self::at(&systemd::Scope::parse(scope, id).ok()?.system_path()).ok()?.dirs
+            }
+            None => self.dirs.clone(),
+        };
+        let parents = dirs.iter().flat_map(|dir| dir.path.ancestors().skip(1));
+        let files = parents.flat_map(|parent| MEMORY_LIMITS.map(|file| parent.join(file)));
+        files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
     }
 
     /// A process that exits meanwhile is no failure.

@@ -46,6 +46,17 @@ impl Scope {
         format!("{}-{}.scope", self.prefix, self.name)
     }
 
+    /// Where the system's manager puts it: the slice `a-b.slice` lies in `a.slice`.
+    pub fn system_path(&self) -> PathBuf {
+        let parents =
+            self.slice.match_indices('-').map(|(at, _)| format!("{}.slice", &self.slice[..at]));
+        ["/".to_owned()]
+            .into_iter()
+            .chain(parents)
+            .chain([self.slice.clone(), self.unit()])
+            .collect()
+    }
+
     /// Starts the scope around `pid`, and returns its cgroup's path.
     pub fn start(&self, pid: i32, limits: &HostLimits) -> Result<PathBuf> {
         let unit = self.unit();

@@ -13,7 +13,7 @@ use super::launch::{self, await_report, report};
 use super::{Container, pod, rootless, write_pid_file};
 use crate::cgroup::{HostCgroup, HostLimits};
 use crate::error::Context;
-use crate::monitor::{self, Blueprint, Monitor, Shape};
+use crate::monitor::{self, Blueprint, Monitor};
 use crate::plan::guest::{self, Groundwork};
 use crate::plan::{self, Plan, namespaces, seccomp};
 use crate::process::ProcessId;
@@ -22,7 +22,7 @@ use crate::stand_in::{
     ContainerDuties, Equipment, HostStdio, OomReporter, Placement, Recruit, View,
 };
 use crate::state::{self, MONITOR_SOCKET, Record, STAND_IN_SOCKET, StateDir};
-use crate::{ContainerId, Error, Result, Runtime, Status, StdioOptions, log, oci, resources, sys};
+use crate::{ContainerId, Error, Result, Runtime, Status, StdioOptions, log, oci, sys};
 
 /// How long a guest that has booted gets to set a process up.
 const GUEST_PATIENCE: Duration = Duration::from_secs(120);
@@ -59,10 +59,12 @@ impl Runtime {
         let mut plan = Plan::new(&options.bundle, &self.root)?;
         let mut settings = Settings::load(self.profile.as_deref())?;
         settings.shrink_by(&plan.config.annotations)?;
+        let cgroup = HostCgroup::locate(self.cgroup_driver, &plan.config.linux.cgroups_path, id)?;
         let (blueprint, vm) = match &plan.namespaces.companion {
             Some(companion) => (None, companion.require_protocol().map(|()| companion.vm)?),
             None => {
-                let blueprint = self.blueprint(&plan, &settings)?;
+                let blueprint =
+                    self.blueprint(&plan, &settings, cgroup.inherited_memory_limit(id))?;
                 let shape = blueprint.shape;
                 (Some(blueprint), shape)
             }
@@ -91,7 +93,7 @@ impl Runtime {
             default_memory: settings.memory,
             guest_name: guest_name()?,
             namespaces: Default::default(),
-            cgroup: HostCgroup::locate(self.cgroup_driver, &plan.config.linux.cgroups_path, id)?,
+            cgroup,
             resources: plan.config.linux.resources.clone(),
         };
         dir.claim()?;
@@ -114,17 +116,15 @@ impl Runtime {
         }
     }
 
-    fn blueprint(&self, plan: &Plan, settings: &Settings) -> Result<Blueprint> {
-        const BLOCK: u64 = 128 << 20;
-        let (engine, limits) = (settings.engine()?, &plan.config.linux.resources);
-        let max_memory = settings.max_memory.next_multiple_of(BLOCK);
-        let shape = Shape {
-            emulated: !matches!(engine, Engine::Kvm),
-            vcpus: limits.vcpus(settings),
-            boot_memory: resources::vm_memory([limits.memory_limit()], settings.memory)
-                .min(max_memory),
-            max_memory,
-        };
+    fn blueprint(
+        &self,
+        plan: &Plan,
+        settings: &Settings,
+        ceiling: Option<u64>,
+    ) -> Result<Blueprint> {
+        let engine = settings.engine()?;
+        let shape =
+            plan.config.linux.resources.shape(settings, !matches!(engine, Engine::Kvm), ceiling);
         let (kernel, boot_timeout) = (settings.kernel()?, settings.boot_timeout);
         Ok(Blueprint { engine, kernel, guest_init: self.guest_init, shape, boot_timeout })
     }
@@ -145,7 +145,7 @@ impl Creation<'_> {
 
         let seccomp =
             plan.config.linux.seccomp.as_ref().map(seccomp::compile).transpose()?.flatten();
-        let placements: Vec<Placement> = await_report(&stand_in, "stand-in")?;
+        await_report::<()>(&stand_in, "stand-in")?;
         let Container { dir, record } = &mut self.container;
         let (hooks, state) = (&plan.config.hooks, record.hook_state());
         self.ran_hooks = true;
@@ -155,7 +155,7 @@ impl Creation<'_> {
             run_hooks(stage, &oci::runnable(hooks), &state).map_err(Error::Reported)?;
         }
         let _ = stand_in.send(&state);
-        await_report::<()>(&stand_in, "stand-in")?;
+        let placements: Vec<Placement> = await_report(&stand_in, "stand-in")?;
         log::phase("view-exported");
 
         monitor.connect_guest(far_end)?;
@@ -204,8 +204,9 @@ impl Creation<'_> {
             dir.save(record).and(made)
         };
         let (monitor_pid, stand_in_pid): (Option<i32>, i32) = launch::launch(place, || {
-            if let Some(score) = plan.process.oom_score_adj {
-                // Lowering it needs a privilege that the guest does not need for its own.
+            // Only protection is passed on. A raised score would offer the whole VM as a victim.
+            if let Some(score) = plan.process.oom_score_adj.filter(|&score| score < 0) {
+                // That needs a privilege that the guest does not need for its own.
                 let _ = fs::write("/proc/self/oom_score_adj", score.to_string());
             }
             let monitor = new_vm.map(|(blueprint, listener, first_client)| {
@@ -228,9 +229,7 @@ impl Creation<'_> {
         record.namespaces = match namespaces::of_process(stand_in_pid) {
             Ok(namespaces) => namespaces,
             Err(error) => {
-                return Err(await_report::<Vec<Placement>>(&stand_in, "stand-in")
-                    .err()
-                    .unwrap_or(error));
+                return Err(await_report::<()>(&stand_in, "stand-in").err().unwrap_or(error));
             }
         };
         dir.save(record)?;
@@ -271,13 +270,12 @@ fn stand_in_main(
         let umask = rustix::process::umask(rustix::fs::Mode::empty());
         let view = View::build(plan)?;
         rustix::process::umask(umask);
-        report(creator, Ok(&view.placements));
+        report(creator, Ok(()));
         let state: String = creator.recv().cannot("wait for the hooks")?;
         view.visit()?;
         let hooks = oci::runnable(&plan.config.hooks.create_container);
         run_hooks("createContainer", &hooks, &state).map_err(Error::Reported)?;
-        view.enter(name, recruit.monitor())?;
-        report(creator, Ok(()));
+        report(creator, Ok(view.enter(name, recruit.monitor())?));
         creator.recv::<()>().cannot("wait for the guest")?;
         Ok(recruit)
     };

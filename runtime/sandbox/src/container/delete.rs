@@ -6,7 +6,7 @@ use pvisor_protocol::run_hooks;
 
 use super::{Container, pod};
 use crate::process::ProcessId;
-use crate::state::StateDir;
+use crate::state::{STAND_IN_SOCKET, StateDir};
 use crate::{ContainerId, Error, Result, Runtime, Status, log, oci};
 
 /// How long a process gets to exit by itself, and again once it has been killed.
@@ -19,7 +19,14 @@ impl Runtime {
         let found = dir.lock().and_then(|lock| Ok((lock, self.container(id)?)));
         let (_lock, container) = match found {
             // Without a record that can be read, the directory is all that we know of.
-            Err(Error::NotFound { .. } | Error::File { .. }) if force => return dir.remove(),
+            Err(error @ (Error::NotFound { .. } | Error::File { .. })) if force => {
+                if dir.connect(STAND_IN_SOCKET).is_ok() {
+                    let remedy =
+                        "the container is still running, so stop it through its engine first";
+                    return Err(Error::Reported(format!("{error}. But {remedy}")));
+                }
+                return dir.remove();
+            }
             found => found?,
         };
         match container.record.status() {

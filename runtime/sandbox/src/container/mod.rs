@@ -154,6 +154,12 @@ impl Container {
         change.check()?;
         let before = self.record.clone();
         self.record.resources = before.resources.updated(change);
+        let (vcpus, asked) = (before.vm.vcpus, change.cpus_asked());
+        if asked > vcpus.into() {
+            log::warn(format_args!(
+                "the VM has {vcpus} vCPUs; restart the container to use {asked}"
+            ));
+        }
         let monitor = Monitor::connect(&self.dir)?;
         let apply = |record: &Record| {
             let limits = pod::fit(self.dir.root(), record, &monitor)?;

@@ -74,6 +74,7 @@ pub fn diagnose(profile: Option<&str>) -> Diagnosis {
     };
     checks.push(check("cgroups", Verdict::Warning, cgroups));
     checks.push(check("network", Verdict::Warning, tun()));
+    checks.push(check("inotify", Verdict::Warning, inotify()));
     for engine in Engine::installed() {
         checks.push(check(engine.name(), Verdict::Warning, registration(engine)));
     }
@@ -117,6 +118,20 @@ fn tun() -> Result<String, String> {
             pvisor_protocol::describe(&error)
         )),
     }
+}
+
+/// Each VM takes two instances, from a number that all of the user's programs share.
+fn inotify() -> Result<String, String> {
+    const COMFORTABLE: u32 = 1024;
+    let limit = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_instances");
+    let limit: u32 = limit.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+    let room = format!("{limit} instances, enough for {} VMs", limit / 2);
+    if limit < COMFORTABLE {
+        return Err(format!(
+            "{room} if nothing else took any; to run many, set the sysctl fs.inotify.max_user_instances to {COMFORTABLE}"
+        ));
+    }
+    Ok(room)
 }
 
 fn registration(engine: Engine) -> Result<String, String> {

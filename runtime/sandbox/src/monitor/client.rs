@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pvisor_protocol::{Channel, describe};
 
-use super::{Memory, Reply, Request};
+use super::{ExportKind, Memory, Reply, Request};
 use crate::error::Context;
 use crate::state::{MONITOR_SOCKET, StateDir};
 use crate::{Error, Result};
@@ -27,14 +27,12 @@ impl Monitor {
         })
     }
 
-    pub fn export(
-        &self,
-        name: String,
-        root: BorrowedFd<'_>,
-        is_volume: bool,
-        read_only: bool,
-    ) -> Result<()> {
-        self.ask(&Request::Export { name, is_volume, read_only }, &[root]).map(drop)
+    /// Returns the name under which the guest finds it.
+    pub fn export(&self, name: String, root: BorrowedFd<'_>, kind: ExportKind) -> Result<String> {
+        match self.ask(&Request::Export { name, kind }, &[root])? {
+            Reply::Exported(name) => Ok(name),
+            other => Err(unexpected(&other)),
+        }
     }
 
     /// Joins the other end of `session` to guest-init. Returns once the guest has booted.

@@ -4,6 +4,8 @@
 //! guest. What a client has lent lasts as long as its connection, and the VM as long as any.
 
 mod client;
+mod exports;
+mod index;
 mod network;
 mod server;
 
@@ -33,15 +35,24 @@ pub struct Shape {
     pub max_memory: u64,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ExportKind {
+    Rootfs,
+    Volume {
+        read_only: bool,
+        /// How it is mounted. It is shared with any volume of the same root and the same manner.
+        manner: Option<String>,
+    },
+}
+
 /// Answered with `Result<Reply, String>`. When the VM fails, every client is sent the reason in the
 /// same form, asked or not.
 #[derive(Debug, Serialize, Deserialize)]
 enum Request {
-    /// Comes with the root of the export.
+    /// Comes with the root of the export. The answer is its name, which may be an earlier one's.
     Export {
         name: String,
-        is_volume: bool,
-        read_only: bool,
+        kind: ExportKind,
     },
     /// Comes with a socket, which is joined to guest-init once that has booted. Implies `Sync`.
     Connect,
@@ -68,6 +79,7 @@ enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 enum Reply {
     Done,
+    Exported(String),
     Memory(Memory),
     /// As JSON, whose fields can change between releases.
     Counters(String),

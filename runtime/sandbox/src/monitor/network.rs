@@ -1,10 +1,9 @@
 //! The VM's network namespaces. Each is attached for as long as a container in it holds a lease.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pvisor_fs::Server;
@@ -12,31 +11,12 @@ use pvisor_net::{Namespace, Network};
 use pvisor_vmm::Vm;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
+use super::index::Index;
 use crate::log;
 
 /// How long a guest gets to copy a namespace's layout.
 const PATIENCE: Duration = Duration::from_secs(60);
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
-
-/// Finds by name what leases keep alive.
-struct Index<T>(Mutex<HashMap<String, Weak<T>>>);
-
-impl<T> Index<T> {
-    fn entries(&self) -> MutexGuard<'_, HashMap<String, Weak<T>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn get(&self, name: &str) -> Option<Arc<T>> {
-        self.entries().get(name)?.upgrade()
-    }
-
-    fn add(&self, name: String, value: Arc<T>) -> Arc<T> {
-        let mut entries = self.entries();
-        entries.retain(|_, value| value.strong_count() > 0);
-        entries.insert(name, Arc::downgrade(&value));
-        value
-    }
-}
 
 pub struct Networks {
     shared: Arc<Server>,
@@ -50,12 +30,7 @@ pub struct Networks {
 impl Networks {
     pub fn new(shared: Arc<Server>) -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", DIRECTORY, Mode::empty())?;
-        Ok(Self {
-            shared,
-            proc,
-            attached: Index(Mutex::default()),
-            volumes: Index(Mutex::default()),
-        })
+        Ok(Self { shared, proc, attached: Index::default(), volumes: Index::default() })
     }
 
     /// Lets the guest's sockets on a volume be bound on the host too, while the result lives.

@@ -8,27 +8,21 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use pvisor_fs::{Caching, Server};
 use pvisor_net::{Namespace, Network};
 use pvisor_protocol::{Channel, GUEST_PORT, PRIVATE_FS, READY_PORT, SHARED_FS};
 use pvisor_vmm::Vm;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
+use super::exports::{Export, Exports};
 use super::network::Networks;
 use super::{Blueprint, Memory, Reply, Request, Shape};
+use crate::resources::MEMORY_BLOCK;
 use crate::{log, process, sys};
-
-const MEMORY_BLOCK: u64 = 128 << 20;
-/// How long a guest gets to take in changes to its files.
-const SYNC_PATIENCE: Duration = Duration::from_secs(10);
-/// The most descriptors that each file server keeps open.
-const MAX_FILE_DESCRIPTORS: u64 = 4096;
 
 struct Machine {
     vm: Vm,
     shape: Shape,
-    private: Arc<Server>,
-    shared: Arc<Server>,
+    exports: Exports,
     networks: Networks,
     booted: OnceLock<()>,
     added_blocks: AtomicU64,
@@ -39,17 +33,9 @@ struct Machine {
 /// What one client has lent.
 #[derive(Default)]
 struct Lease {
-    exports: Vec<(Arc<Server>, String)>,
-    volumes: Vec<Arc<OwnedFd>>,
+    // The network goes first: what the guest still sends may lead to a socket on a volume.
     network: Option<Arc<Network>>,
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        for (server, name) in &self.exports {
-            server.unexport(name);
-        }
-    }
+    exports: Vec<Arc<Export>>,
 }
 
 /// Becomes the monitor, in a newly forked process. `creator` is its first client.
@@ -104,15 +90,9 @@ fn detach(title: &str, listener: &UnixListener, creator: &Channel) -> std::io::R
 
 impl Machine {
     fn boot(blueprint: &Blueprint, ready: mpsc::SyncSender<()>) -> Result<Self, String> {
-        // A third each for the file servers; the rest is for connections.
-        let descriptors =
-            (sys::rlimit(libc::RLIMIT_NOFILE).0 / 3).min(MAX_FILE_DESCRIPTORS) as usize;
-        let server = |caching| {
-            Server::new(caching, descriptors)
-                .map(Arc::new)
-                .map_err(|e| format!("cannot start the file server: {e}"))
-        };
-        let (private, shared) = (server(Caching::Private)?, server(Caching::Shared)?);
+        let exports =
+            Exports::new().map_err(|error| format!("cannot start the file server: {error}"))?;
+        let (private, shared) = (&exports.private, &exports.shared);
         let shape = blueprint.shape;
         let config = pvisor_vmm::Config {
             engine: blueprint.engine.clone(),
@@ -134,7 +114,7 @@ impl Machine {
         let networks =
             Networks::new(shared.clone()).map_err(|error| format!("cannot open /proc: {error}"))?;
         let (booted, added_blocks, clients) = Default::default();
-        Ok(Self { vm, shape, private, shared, networks, booted, added_blocks, clients })
+        Ok(Self { vm, shape, exports, networks, booted, added_blocks, clients })
     }
 
     fn admit(&'static self, client: Channel) {
@@ -170,26 +150,22 @@ impl Machine {
         let mut descriptor =
             || fds.pop().ok_or("the monitor has run out of descriptors; raise RLIMIT_NOFILE");
         match request {
-            Request::Export { name, is_volume, read_only } => {
-                let server = if is_volume { &self.shared } else { &self.private };
-                let root = descriptor()?;
-                if is_volume && let Ok(root) = root.try_clone() {
-                    lease.volumes.push(self.networks.add_volume(name.clone(), root));
-                }
-                server.export(&name, root, read_only).map_err(|error| error.to_string())?;
-                lease.exports.push((server.clone(), name));
+            Request::Export { name, kind } => {
+                let export = self.exports.add(name, descriptor()?, kind, &self.networks)?;
+                lease.exports.push(export.clone());
+                return Ok(Reply::Exported(export.name.clone()));
             }
             Request::Connect => {
                 let session = descriptor()?;
                 self.booted.wait();
-                self.sync();
+                self.exports.sync();
                 self.networks.catch_up();
                 self.vm.connect(GUEST_PORT, session.into());
             }
-            Request::Sync => self.sync(),
+            Request::Sync => self.exports.sync(),
             Request::Grow(ram) => return Ok(Reply::Memory(self.grow(ram))),
             Request::Inspect => {
-                let files = serde_json::json!({"rootfs": self.private.counters(), "volumes": self.shared.counters()});
+                let files = serde_json::json!({"rootfs": self.exports.private.counters(), "volumes": self.exports.shared.counters()});
                 let counters = serde_json::json!({"vm": self.vm.counters(), "files": files});
                 return Ok(Reply::Counters(counters.to_string()));
             }
@@ -206,14 +182,6 @@ impl Machine {
             }
         }
         Ok(Reply::Done)
-    }
-
-    fn sync(&self) {
-        if !(self.private.sync(SYNC_PATIENCE) && self.shared.sync(SYNC_PATIENCE)) {
-            log::warn(format_args!(
-                "the guest took over {SYNC_PATIENCE:?} to see the host's changes to its files"
-            ));
-        }
     }
 
     fn grow(&self, ram: u64) -> Memory {

@@ -1,10 +1,11 @@
 //! The OCI runtime specification's documents.
 //!
 //! The types are our own because they must be lenient where `oci-spec`'s are closed: a capability
-//! or an architecture from a newer engine is a warning, and Go writes `null` for what is empty.
+//! or an architecture from a newer engine is a warning.
 
 mod config;
 mod features;
+mod lenient;
 mod resources;
 mod template;
 
@@ -51,22 +52,11 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
-    let mut value: Value = serde_json::from_str(text)
+    let value: Value = serde_json::from_str(text)
         .map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))?;
     if !value.is_object() {
         return Err(Error::file(path, "it must hold a JSON object"));
     }
-    drop_nulls(&mut value);
-    serde_path_to_error::deserialize(value).map_err(|error| Error::file(path, error))
-}
-
-fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(fields) => {
-            fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
-    }
+    serde_path_to_error::deserialize(lenient::Lenient(value))
+        .map_err(|error| Error::file(path, error))
 }

@@ -1,11 +1,12 @@
 //! The plan that the guest gets, with the configuration that `libcontainer` applies there.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use pvisor_protocol::{
     CONTAINER_DIR, ContainerPlan, Limits, Namespace, PRIVATE_FS, ProcessPlan, SCRATCH_DIR,
-    SHARED_FS, Scratch, Seccomp,
+    SHARED_FS, Scratch, Seccomp, Sysctl,
 };
 use serde_json::{Value, json};
 
@@ -13,7 +14,7 @@ use super::Plan;
 use super::mounts::{Mount, Origin};
 use super::namespaces::{IdMaps, SHAREABLE};
 use crate::oci;
-use crate::stand_in::{Placement, export_name};
+use crate::stand_in::Placement;
 use crate::state::Record;
 
 /// What the host has found out and set up for a container.
@@ -29,14 +30,11 @@ pub struct Groundwork<'a> {
 pub fn container_plan(plan: &Plan, groundwork: Groundwork<'_>) -> ContainerPlan {
     let Groundwork { record, placements, process, seccomp, limits } = groundwork;
     let mut mounts =
-        GuestMounts { plan, name: &record.guest_name, list: Vec::new(), scratch: Vec::new() };
-    for (index, (mount, placement)) in plan.mounts.iter().zip(placements).enumerate() {
-        mounts.add(index, mount, placement);
+        GuestMounts { plan, list: Vec::new(), scratch: Vec::new(), sealed: Vec::new() };
+    for (mount, placement) in plan.mounts.iter().zip(placements) {
+        mounts.add(mount, placement);
     }
-    let read_only_at = |wanted: &dyn Fn(&Mount) -> bool| {
-        plan.mounts.iter().rfind(|m| wanted(m)).map(Mount::is_read_only)
-    };
-    let has_writable_cgroup = read_only_at(&|mount| mount.is_kind("cgroup")) == Some(false);
+    let has_writable_cgroup = plan.mounts.iter().any(|m| m.is_kind("cgroup") && !m.is_read_only());
     let asks_for_its_own = plan.config.linux.namespaces.iter().any(|ns| ns.kind == "cgroup");
     let maps = plan.namespaces.id_maps.as_ref().filter(|_| has_writable_cgroup && asks_for_its_own);
     let new_users =
@@ -47,7 +45,8 @@ pub fn container_plan(plan: &Plan, groundwork: Groundwork<'_>) -> ContainerPlan 
         joins: plan.namespaces.joins.clone(),
         id_maps: new_users.map(IdMaps::as_files),
         scratch: mounts.scratch,
-        read_only_dev: read_only_at(&|mount| mount.destination == Path::new("/dev")) == Some(true),
+        sealed: mounts.sealed,
+        sysctls: sysctls(&plan.config.linux).map(|(_, sysctl)| sysctl).collect(),
         device_rules: plan.devices.rules.clone(),
         limits,
         cgroup_owner: maps.and_then(|maps| maps.outer(process.uid, process.gid).0),
@@ -78,6 +77,7 @@ fn config(plan: &Plan, name: &str, mounts: Vec<Value>) -> Value {
         .map(namespace)
         .chain(private.map(|kind| json!({"type": kind})));
 
+    let early = sysctls(linux).filter(|(_, s)| !s.is_late).map(|(key, sysctl)| (key, sysctl.value));
     let text = |text: &str| (!text.is_empty()).then(|| text.to_owned());
     let hosts_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     // libcontainer knows the plain names, and makes them recursive.
@@ -103,7 +103,7 @@ fn config(plan: &Plan, name: &str, mounts: Vec<Value>) -> Value {
             "timeOffsets": linux.time_offsets,
             "devices": plan.devices.nodes,
             "cgroupsPath": format!("/{name}"),
-            "sysctl": linux.sysctl,
+            "sysctl": early.collect::<BTreeMap<_, _>>(),
             "rootfsPropagation": text(propagation),
             "maskedPaths": linux.masked_paths,
             "readonlyPaths": linux.readonly_paths,
@@ -112,24 +112,50 @@ fn config(plan: &Plan, name: &str, mounts: Vec<Value>) -> Value {
     })
 }
 
+fn sysctls(linux: &oci::Linux) -> impl Iterator<Item = (&String, Sysctl)> {
+    linux.sysctl.iter().map(|(key, value)| {
+        // The first separator is the one in use. The other then belongs to a name, as in eth0.100.
+        let is_dotted = key.chars().find(|c| "./".contains(*c)) == Some('.');
+        let swap = |c| match c {
+            '.' if is_dotted => '/',
+            '/' if is_dotted => '.',
+            c => c,
+        };
+        let path: String = key.chars().map(swap).collect();
+        let is_late = match path.split('/').collect::<Vec<_>>()[..] {
+            ["net", _, "conf" | "neigh", interface, _] => {
+                !["all", "default", "lo", ".."].contains(&interface)
+            }
+            _ => false,
+        };
+        (key, Sysctl { path, value: value.clone(), is_late })
+    })
+}
+
 struct GuestMounts<'a> {
     plan: &'a Plan,
-    name: &'a str,
     list: Vec<Value>,
     scratch: Vec<Scratch>,
+    sealed: Vec<PathBuf>,
 }
 
 impl GuestMounts<'_> {
-    fn add(&mut self, index: usize, mount: &Mount, placement: &Placement) {
+    fn add(&mut self, mount: &Mount, placement: &Placement) {
         let (mut data, mut flags) = mount.split_options();
         flags.retain(|flag| !matches!(flag.as_str(), "tmpcopyup" | "bind" | "rbind"));
-        let export = export_name(self.name, index);
+        // libcontainer knows only the recursive form.
+        flags.iter_mut().filter(|flag| *flag == "nosymfollow").for_each(|flag| flag.insert(0, 'r'));
+        if mount.is_kind("tmpfs") && mount.is_read_only() {
+            flags.retain(|flag| !matches!(flag.as_str(), "ro" | "rro"));
+            self.sealed.push(placement.path.clone());
+        }
+        let export = placement.export.clone().unwrap_or_default();
         let exported = Path::new(SHARED_FS.1).join(&export);
         if mount.is_kind("tmpfs") && data.iter().all(|option| !option.starts_with("mode=")) {
             data.extend(placement.mode.map(|mode| format!("mode={mode:o}")));
         }
         match &mount.origin {
-            Origin::Volume { .. } => {
+            Origin::Volume { .. } | Origin::Overlay => {
                 self.bind(&exported, &placement.path, flags);
                 for below in &placement.writable_below {
                     self.bind(&exported.join(below), &placement.path.join(below), Vec::new());
@@ -144,7 +170,7 @@ impl GuestMounts<'_> {
                     flags,
                 );
             }
-            Origin::Guest { .. } if placement.is_copied_up => {
+            Origin::Guest { .. } if placement.export.is_some() => {
                 let copy_of = Some(exported.to_string_lossy().into_owned());
                 let options = self.with_outer_owner(data).join(",");
                 self.bind_scratch(

@@ -4,6 +4,8 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
+use rustix::fs::StatVfsMountFlags as Flags;
+
 use super::devices::Devices;
 use crate::error::Context;
 use crate::{Error, Result, log, oci};
@@ -12,7 +14,7 @@ const MAX_MOUNTS: usize = 1024;
 
 /// The options that say how to mount, as opposed to those that a file system interprets.
 const PLAIN_OPTIONS: &str = "async atime bind defaults dev diratime dirsync exec mand noatime nodev \
-    nodiratime noexec nomand norelatime nostrictatime nosuid private ratime rbind rdev rdiratime \
+    nodiratime noexec nomand norelatime nostrictatime nosuid nosymfollow private ratime rbind rdev rdiratime \
     relatime rexec rnoatime rnodev rnodiratime rnoexec rnorelatime rnostrictatime rnosuid \
     rnosymfollow ro rprivate rrelatime rro rrw rshared rslave rstrictatime rsuid rsymfollow \
     runbindable rw shared slave strictatime suid sync tmpcopyup unbindable";
@@ -33,6 +35,8 @@ pub struct Mount {
 pub enum Origin {
     /// A host file or directory, served over virtio-fs.
     Volume { source: PathBuf, is_dir: bool },
+    /// An overlay of host directories. It is mounted in the view, and is a volume from there on.
+    Overlay,
     /// A file system that the guest makes.
     Guest { kind: String, source: String },
     /// A path of the guest, in place of the host's own kernel interface.
@@ -42,6 +46,46 @@ pub enum Origin {
 }
 
 impl Mount {
+    fn in_guest(destination: &str, kind: &str, options: &str) -> Self {
+        let origin = Origin::Guest { kind: kind.into(), source: kind.into() };
+        Self {
+            destination: destination.into(),
+            options: options.split(',').map(Into::into).collect(),
+            origin,
+        }
+    }
+
+    /// As under runc, a bind without options of its own has those of the host's mount.
+    fn inherit_flags(&mut self) {
+        let Origin::Volume { source, .. } = &self.origin else { return };
+        let (data, flags) = self.split_options();
+        if !data.is_empty() {
+            log::warn(format_args!(
+                "the options {data:?} have no effect on the bind mount {:?}",
+                self.destination
+            ));
+        }
+        let is_neutral = |flag: &String| {
+            ["bind", "private", "slave", "shared", "w"]
+                .contains(&flag.strip_prefix('r').unwrap_or(flag))
+        };
+        let Some(host) = rustix::fs::statvfs(source).ok().filter(|_| flags.iter().all(is_neutral))
+        else {
+            return;
+        };
+        let kept = [
+            (Flags::RDONLY, "ro"),
+            (Flags::NOSUID, "nosuid"),
+            (Flags::NODEV, "nodev"),
+            (Flags::NOEXEC, "noexec"),
+        ];
+        self.options.extend(
+            kept.iter()
+                .filter(|(flag, _)| host.f_flag.contains(*flag))
+                .map(|(_, name)| name.to_string()),
+        );
+    }
+
     pub fn has(&self, option: &str) -> bool {
         self.options.iter().any(|listed| listed == option)
     }
@@ -75,7 +119,7 @@ pub fn classify(listed: &[oci::Mount], bundle: &Path, devices: &mut Devices) -> 
             format!("there are {}; the limit is {MAX_MOUNTS}", listed.len()),
         ));
     }
-    let mut mounts = Vec::new();
+    let mut mounts: Vec<Mount> = Vec::new();
     for mount in listed {
         let destination = Path::new("/").join(&mount.destination);
         let field = format!("the mount on {destination:?}");
@@ -94,8 +138,16 @@ pub fn classify(listed: &[oci::Mount], bundle: &Path, devices: &mut Devices) -> 
                 "chown the files instead",
             ));
         }
+        // These are for the host's cgroup v1. A workload that may write to any gets the guest's v2.
+        if destination.parent().is_some_and(|parent| parent.starts_with("/sys/fs/cgroup")) {
+            let cgroups = mounts.iter_mut().filter(|mount| mount.is_kind("cgroup") && !has("ro"));
+            cgroups.for_each(|cgroup| cgroup.options.retain(|option| option != "ro"));
+            continue;
+        }
         let origin = if mount.kind == "bind" || has("bind") || has("rbind") {
             bound(&bundle.join(&mount.source), &destination, &field, devices)?
+        } else if mount.kind == "overlay" {
+            Some(Origin::Overlay)
         } else {
             Some(made_in_guest(mount, field)?)
         };
@@ -110,17 +162,26 @@ pub fn classify(listed: &[oci::Mount], bundle: &Path, devices: &mut Devices) -> 
             origin,
         }));
     }
+    mounts.iter_mut().for_each(Mount::inherit_flags);
+    let is_on = |path: &'static str| move |mount: &Mount| mount.destination == Path::new(path);
     // Otherwise the guest's device nodes would be left in the rootfs.
-    if mounts.iter().all(|mount| mount.destination != Path::new("/dev")) {
-        let origin = Origin::Guest { kind: "tmpfs".into(), source: "tmpfs".into() };
-        mounts.insert(
-            0,
-            Mount {
-                destination: "/dev".into(),
-                options: vec!["nosuid".into(), "mode=755".into()],
-                origin,
-            },
-        );
+    if !mounts.iter().any(is_on("/dev")) {
+        mounts.insert(0, Mount::in_guest("/dev", "tmpfs", "nosuid,mode=755"));
+    }
+    // A bind of the host's /dev would have brought these with it.
+    let binds_dev =
+        listed.iter().any(|m| m.source == Path::new("/dev") && m.destination == m.source);
+    if let Some(dev) = mounts.iter().rposition(is_on("/dev")).filter(|_| binds_dev) {
+        let inside = [
+            Mount::in_guest(
+                "/dev/pts",
+                "devpts",
+                "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620",
+            ),
+            Mount::in_guest("/dev/shm", "tmpfs", "nosuid,nodev,mode=1777"),
+            Mount::in_guest("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
+        ];
+        mounts.splice(dev + 1..dev + 1, inside);
     }
     Ok(mounts)
 }

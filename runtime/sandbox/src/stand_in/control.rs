@@ -135,6 +135,6 @@ impl StandIn {
             }
             thread::sleep(KILL_PATIENCE);
         }
-        sys::exit(Exit::Signal(libc::SIGKILL as u8).code());
+        sys::exit(self.exit.get().unwrap_or(&Exit::Signal(libc::SIGKILL as u8)).code());
     }
 }

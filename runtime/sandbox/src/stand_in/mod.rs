@@ -10,7 +10,7 @@ mod view;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -20,7 +20,7 @@ use self::control::Control;
 pub use self::control::{Command, Notice};
 pub use self::oom::OomReporter;
 pub use self::stdio::{HostStdio, StdioOptions};
-pub use self::view::{Placement, View, export_name};
+pub use self::view::{Placement, View};
 use crate::error::Context;
 use crate::monitor::Monitor;
 use crate::{Result, log, process, sys};
@@ -68,6 +68,8 @@ struct StandIn {
     /// The inputs, which are left unread until the process starts.
     held_inputs: Mutex<Vec<(u16, OwnedFd)>>,
     control: Control,
+    /// Known before all of the output has been written.
+    exit: OnceLock<Exit>,
 }
 
 impl Recruit {
@@ -113,6 +115,7 @@ impl Recruit {
             window,
             held_inputs,
             control,
+            exit: OnceLock::new(),
         }));
 
         let ending = stand_in.begin(signals, duties).and_then(|oom| stand_in.follow(oom));
@@ -161,7 +164,7 @@ impl StandIn {
                                 thread::Builder::new().spawn_scoped(scope, || oom.report()).ok();
                         }
                     }
-                    ToHost::Exited(exit) => return Ok(exit),
+                    ToHost::Exited(exit) => return Ok(*self.exit.get_or_init(|| exit)),
                 }
             }
         })

@@ -21,7 +21,10 @@ impl OomReporter {
             record.annotations.get("io.container.manager").is_some_and(|name| name == "libpod");
         match is_podman {
             true => Self { bundle: File::open(&record.bundle).ok(), limit: None },
-            false => Self { bundle: None, limit: record.cgroup.open_memory_limit() },
+            false => Self {
+                bundle: None,
+                limit: record.cgroup.open_memory_limit().filter(|_| is_unlikely_victim()),
+            },
         }
     }
 
@@ -51,4 +54,10 @@ impl OomReporter {
         let host = rustix::system::sysinfo();
         (limit < host.totalram * u64::from(host.mem_unit) / 2).then_some(limit as usize)
     }
+}
+
+/// Whether the VM, which has the score that we inherited, stays behind a volunteer in line.
+fn is_unlikely_victim() -> bool {
+    let score = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap_or_default();
+    score.trim().parse::<i32>().is_ok_and(|score| score <= 100)
 }

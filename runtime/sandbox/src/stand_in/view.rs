@@ -5,21 +5,22 @@
 
 mod resolve;
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::ffi::CString;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::CWD;
 use rustix::mount::{
-    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
-    OpenTreeFlags, UnmountFlags,
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
+    MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
 use self::resolve::{Root, Target};
 use crate::error::Context;
-use crate::monitor::Monitor;
+use crate::monitor::{ExportKind, Monitor};
 use crate::plan::Plan;
 use crate::plan::mounts::{Mount, Origin};
 use crate::{Error, Result, log, mountinfo, sys};
@@ -31,26 +32,21 @@ pub struct Placement {
     pub path: PathBuf,
     /// The permissions of the directory that it covers, if that was there.
     pub mode: Option<u32>,
-    /// Whether it is a tmpfs that starts with what it covers, which is then exported.
-    pub is_copied_up: bool,
+    /// The export of a volume, or of what a tmpfs starts with.
+    pub export: Option<String>,
     /// The mounts inside a read-only volume that stay writable.
     pub writable_below: Vec<PathBuf>,
-}
-
-/// The name under which the mount at `index` is exported.
-pub fn export_name(container: &str, index: usize) -> String {
-    format!("{container}.{index}")
 }
 
 pub struct View {
     root: Root,
     read_only: bool,
-    /// The index of a mount, what to export for it, and whether all of that is read-only.
-    exports: Vec<(usize, OwnedFd, bool)>,
+    /// The index of a mount, and what to export for it.
+    exports: Vec<(usize, OwnedFd, ExportKind)>,
     /// Empty tmpfs mounts where the guest has file systems of its own. They end up read-only, so
     /// that a file copied there is an error and is not lost.
     placeholders: Vec<OwnedFd>,
-    pub placements: Vec<Placement>,
+    placements: Vec<Placement>,
 }
 
 impl View {
@@ -98,7 +94,7 @@ impl View {
         let mut placement = Placement {
             path: target.path.clone(),
             mode: target.mode,
-            is_copied_up: false,
+            export: None,
             writable_below: Vec::new(),
         };
         match &mount.origin {
@@ -107,15 +103,26 @@ impl View {
                 {
                     placement.writable_below = writable_mounts_below(source)?;
                 }
-                let tree = bind(mount, source, &target)
+                let tree = bind(mount, source, &target, placement.writable_below.is_empty())
                     .cannot(format_args!("mount {source:?} on {destination:?}"))?;
                 let read_only = mount.is_read_only() && placement.writable_below.is_empty();
-                self.exports.push((self.placements.len(), tree, read_only));
+                let (root, manner) =
+                    to_export(mount, tree).cannot(format_args!("copy the mount of {source:?}"))?;
+                self.exports.push((
+                    self.placements.len(),
+                    root,
+                    ExportKind::Volume { read_only, manner },
+                ));
+            }
+            Origin::Overlay => {
+                let mounted = overlay(mount, &target).and_then(|()| self.root.find(&target.path));
+                let root = mounted.cannot(format_args!("mount an overlay on {destination:?}"))?.fd;
+                let kind = ExportKind::Volume { read_only: mount.is_read_only(), manner: None };
+                self.exports.push((self.placements.len(), root, kind));
             }
             _ if mount.is_dir() => {
-                let covered = self.cover(mount, &target);
-                placement.is_copied_up =
-                    covered.cannot(format_args!("cover {destination:?} on the host"))?;
+                self.cover(mount, &target)
+                    .cannot(format_args!("cover {destination:?} on the host"))?;
             }
             _ => {}
         }
@@ -123,21 +130,19 @@ impl View {
         Ok(())
     }
 
-    /// Returns whether the guest's mount starts with the directory's contents.
-    fn cover(&mut self, mount: &Mount, target: &Target) -> io::Result<bool> {
+    fn cover(&mut self, mount: &Mount, target: &Target) -> io::Result<()> {
         let device = |fd: &OwnedFd| rustix::fs::fstat(fd).map(|status| status.st_dev);
         if self.placeholders.iter().any(|placeholder| device(placeholder) == device(&target.fd)) {
-            return Ok(false);
+            return Ok(());
         }
-        let is_copied_up =
-            mount.is_kind("tmpfs") && mount.has("tmpcopyup") && !target.is_empty()?;
-        if is_copied_up {
-            self.exports.push((self.placements.len(), copy_tree(&target.fd, "", true)?, true));
+        if mount.is_kind("tmpfs") && mount.has("tmpcopyup") && !target.is_empty()? {
+            let kind = ExportKind::Volume { read_only: true, manner: None };
+            self.exports.push((self.placements.len(), copy_tree(&target.fd, "", true)?, kind));
         }
         let placeholder = new_mount("tmpfs", Some(("mode", "755")))?;
         attach(&placeholder, target)?;
         self.placeholders.push(placeholder);
-        Ok(is_copied_up)
+        Ok(())
     }
 
     /// Makes the rootfs the working directory, as `createContainer` hooks expect.
@@ -146,7 +151,8 @@ impl View {
     }
 
     /// Lends the view to the monitor under `name`, and makes it this process's root.
-    pub fn enter(self, name: &str, monitor: &Monitor) -> Result<()> {
+    /// Returns a placement for each of the plan's mounts.
+    pub fn enter(mut self, name: &str, monitor: &Monitor) -> Result<Vec<Placement>> {
         let sealed = self.placeholders.iter().chain(self.read_only.then_some(&self.root.dir));
         for mount in sealed {
             sys::set_mount_attributes(mount.as_fd(), false, libc::MOUNT_ATTR_RDONLY, 0)
@@ -154,9 +160,10 @@ impl View {
         }
         // A copy, which the host's /proc never becomes part of.
         let rootfs = copy_tree(&self.root.dir, "", true).cannot("copy the view")?;
-        monitor.export(name.to_owned(), rootfs.as_fd(), false, false)?;
-        for (index, root, read_only) in &self.exports {
-            monitor.export(export_name(name, *index), root.as_fd(), true, *read_only)?;
+        monitor.export(name.to_owned(), rootfs.as_fd(), ExportKind::Rootfs)?;
+        for (index, root, kind) in self.exports.drain(..) {
+            self.placements[index].export =
+                Some(monitor.export(format!("{name}.{index}"), root.as_fd(), kind)?);
         }
         // `podman cp` and `podman top` need it. A rootless engine may not be allowed one.
         let proc = self
@@ -167,7 +174,8 @@ impl View {
             log::debug(format_args!("the view has no /proc: {error}"));
         }
         self.visit()?;
-        change_root().cannot("make the view the stand-in's root")
+        change_root().cannot("make the view the stand-in's root")?;
+        Ok(self.placements)
     }
 }
 
@@ -194,10 +202,11 @@ fn attach(tree: &OwnedFd, target: &Target) -> io::Result<()> {
     Ok(mount::move_mount(tree, "", &target.fd, "", flags)?)
 }
 
-fn bind(mount: &Mount, source: &Path, target: &Target) -> io::Result<OwnedFd> {
+/// `throughout` says whether being read-only extends to the mounts inside it.
+fn bind(mount: &Mount, source: &Path, target: &Target, throughout: bool) -> io::Result<OwnedFd> {
     let tree = copy_tree(CWD, source, mount.has("rbind"))?;
     if mount.is_read_only() {
-        sys::set_mount_attributes(tree.as_fd(), mount.has("rro"), libc::MOUNT_ATTR_RDONLY, 0)?;
+        sys::set_mount_attributes(tree.as_fd(), throughout, libc::MOUNT_ATTR_RDONLY, 0)?;
     }
     if mount.has("rprivate") || mount.has("private") {
         sys::set_mount_attributes(tree.as_fd(), mount.has("rprivate"), 0, libc::MS_PRIVATE)?;
@@ -206,17 +215,40 @@ fn bind(mount: &Mount, source: &Path, target: &Target) -> io::Result<OwnedFd> {
     Ok(tree)
 }
 
+/// By `mount(2)`, because `fsconfig` takes no list of layers longer than 255 bytes.
+fn overlay(mount: &Mount, target: &Target) -> io::Result<()> {
+    let options = CString::new(mount.split_options().0.join(","))?;
+    let flags = if mount.is_read_only() { MountFlags::RDONLY } else { MountFlags::empty() };
+    let path = format!("/proc/self/fd/{}", target.fd.as_raw_fd());
+    Ok(mount::mount("overlay", path, "overlay", flags, options.as_c_str())?)
+}
+
+/// What to export for a volume, and the manner of its mount if other containers may share that.
+///
+/// They share a copy, which this container's later mounts are no part of. A volume that follows the
+/// host's mounts has to be the mount in the view itself.
+fn to_export(mount: &Mount, tree: OwnedFd) -> io::Result<(OwnedFd, Option<String>)> {
+    if ["slave", "rslave", "shared", "rshared"].iter().any(|option| mount.has(option)) {
+        return Ok((tree, None));
+    }
+    let manner = format!("{:?}", [mount.has("rbind"), mount.is_read_only(), mount.has("rro")]);
+    Ok((copy_tree(tree, "", true)?, Some(manner)))
+}
+
 /// The guest sees a volume as one file system, so it binds these again to keep them writable.
 fn writable_mounts_below(source: &Path) -> Result<Vec<PathBuf>> {
-    /// The guest is served nothing that it could write to from these.
-    const KERNEL_INTERFACES: [&str; 3] = ["/proc", "/sys", "/dev"];
+    // With the host's /proc, /sys and /dev inside, nothing stays writable.
+    if ["/", "/dev", "/sys"].iter().any(|dir| source == Path::new(dir))
+        || source.starts_with("/sys")
+    {
+        return Ok(Vec::new());
+    }
     let mounts =
         mountinfo::read()?.into_iter().filter(|mount| mount.is_writable && mount.point != source);
-    let mounts =
-        mounts.filter(|mount| KERNEL_INTERFACES.iter().all(|dir| !mount.point.starts_with(dir)));
-    let mounts = mounts
-        .filter(|mount| fs::symlink_metadata(&mount.point).is_ok_and(|status| status.is_dir()));
-    Ok(mounts.filter_map(|mount| Some(mount.point.strip_prefix(source).ok()?.to_owned())).collect())
+    let below = mounts.filter_map(|mount| Some(mount.point.strip_prefix(source).ok()?.to_owned()));
+    Ok(below
+        .filter(|path| fs::symlink_metadata(source.join(path)).is_ok_and(|s| s.is_dir()))
+        .collect())
 }
 
 /// Makes the working directory the root.

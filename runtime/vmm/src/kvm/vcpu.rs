@@ -136,9 +136,8 @@ impl Vcpu {
                 }
                 Ok(VcpuExit::InternalError) => break "KVM cannot emulate what it did".to_owned(),
                 Ok(exit) => break format!("unexpected exit {exit:?}"),
-                Err(error) if error.errno() == libc::EINTR => return Ok(()),
-                // A vCPU that waited for its startup IPI has been sent it.
-                Err(error) if error.errno() == libc::EAGAIN => {}
+                // The second means that a vCPU that waited for its startup IPI has been sent it.
+                Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => return Ok(()),
                 Err(error) => break format!("KVM_RUN failed: {error}"),
             }
         };

@@ -67,3 +67,22 @@ fn a_newer_version_with_unknown_fields_and_nulls_runs() {
         .with("/process/capabilities/bounding/-", "CAP_FROM_THE_FUTURE");
     bundle.run().prints("ran");
 }
+
+#[test]
+fn a_field_in_another_case_still_confines() {
+    let bundle = Bundle::running("id -u; touch /tmp/f 2>&1")
+        .with("/process/user", json!({"UID": 9, "GID": 9}))
+        .with("/root", json!({"Path": "rootfs", "readOnly": true}));
+    bundle.run().exits(1, "9\ntouch: /tmp/f: Read-only file system");
+}
+
+#[test]
+fn a_bad_mount_option_or_sysctl_is_named() {
+    let mount =
+        json!({"destination": "/x", "type": "tmpfs", "source": "tmpfs", "options": ["size=bogus"]});
+    create_fails(&Bundle::idle().with("/mounts/-", mount), &["\"/x\"", "size=bogus"]);
+    create_fails(
+        &Bundle::idle().with("/linux/sysctl", json!({"net.ipv4.absent": "1"})),
+        &["net/ipv4/absent"],
+    );
+}

@@ -58,3 +58,23 @@ fn device_rules_decide_which_nodes_can_be_opened() {
         .with_capabilities(&["CAP_MKNOD"]);
     bundle.run().prints("not permitted\n3");
 }
+
+#[test]
+fn binds_keep_their_flags_and_can_lie_in_a_read_only_tmpfs() {
+    let bundle = Bundle::running("/x/y/true; cat /x/y/plain /v/link; touch /x/f")
+        .with(
+            "/mounts/-",
+            json!({"destination": "/x", "type": "tmpfs", "source": "tmpfs", "options": ["ro"]}),
+        )
+        .with("/mounts/-", json!({"destination": "/x/y", "source": "inert", "options": ["rbind"]}))
+        .with_volume(&["bind", "nosymfollow"]);
+    let fill = "mount -t tmpfs -o noexec none inert; cp rootfs/bin/busybox inert/true; echo plain >inert/plain";
+    let out = bundle.sh(&format!(
+        "mkdir inert; ln -s /etc/passwd volume/link; unshare -m bash -c '{fill}; rt run $ID'"
+    ));
+    out.exits(1, "plain");
+    for words in ["Permission denied", "Too many levels of symbolic links", "Read-only file system"]
+    {
+        assert!(out.stderr.contains(words), "{out:#?}");
+    }
+}

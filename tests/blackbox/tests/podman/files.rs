@@ -59,3 +59,16 @@ fn python_and_git_work_on_a_volume_in_debian() {
     scene.sh(&format!("podman run --rm -v $PWD:/w -w /w debian sh -c '{script}'")).prints("45");
     scene.sh("git fsck --strict && git log --format=%s --name-only").prints("first\n\nsum.py");
 }
+
+#[test]
+fn overlays_the_hosts_dev_systemd_mode_and_interface_sysctls_work() {
+    let scene = Scene::after("mkdir lower; echo old >lower/f");
+    let options = "--systemd always -v $PWD/lower:/o:O --sysctl net.ipv4.conf.eth0.rp_filter=2";
+    let script = "echo new >>/o/f; cat /o/f /proc/sys/net/ipv4/conf/eth0/rp_filter";
+    scene
+        .sh(&format!("podman run --rm {options} busybox sh -c '{script}'; cat lower/f"))
+        .prints("old\nnew\n2\nold");
+    scene
+        .sh("podman run --rm -v /dev:/dev busybox ls -d /dev/pts/ptmx /dev/shm")
+        .prints("/dev/pts/ptmx\n/dev/shm");
+}

@@ -25,3 +25,9 @@ fn a_container_can_join_the_network_of_another() {
         .sh(&format!("podman run --rm --network container:$N busybox sh -c '{visit}'"))
         .prints("served");
 }
+
+#[test]
+fn a_pods_memory_limit_kills_the_process_that_breaks_it_and_no_other() {
+    let scene = Scene::after("podman pod create --name $N --memory 400m");
+    scene.sh("podman run --rm --pod $N busybox sh -c 'dd if=/dev/zero of=/dev/null bs=450M count=1; echo $?'").prints("137");
+}

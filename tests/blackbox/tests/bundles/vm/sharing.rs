@@ -5,7 +5,10 @@ use super::inspect;
 
 #[test]
 fn a_container_that_joins_namespaces_joins_the_vm_and_can_outlive_its_founder() {
-    let first = Bundle::idle().with("/linux/resources/memory/limit", 32 << 20).started();
+    let nested = json!({"destination": "/v/private", "source": "rootfs/etc", "options": ["bind"]});
+    let first =
+        Bundle::idle().with("/linux/resources/memory/limit", 32 << 20).with_volume(&["bind"]);
+    let first = first.with("/mounts/-", nested).started();
     let pid = &first.state()["pid"];
     let joined =
         |kind: &str, file: &str| json!({"type": kind, "path": format!("/proc/{pid}/ns/{file}")});
@@ -14,7 +17,11 @@ fn a_container_that_joins_namespaces_joins_the_vm_and_can_outlive_its_founder() 
         .with("/linux/namespaces", namespaces)
         .with("/linux/resources/memory/limit", 256 << 20);
     std::os::unix::fs::symlink(first.path("state"), second.path("state")).unwrap();
-    let second = second.started();
+    std::os::unix::fs::symlink(first.path("volume"), second.path("volume")).unwrap();
+    let second = second.with_volume(&["bind"]).started();
+    // A FIFO only connects if both have the same inode.
+    first.exec("mkfifo /v/fifo; echo through >/v/fifo 2>&1 &").ok();
+    second.exec("cat /v/fifo; ls /v/private").prints("through");
 
     let identity = "cat /proc/sys/kernel/random/boot_id; readlink /proc/self/ns/net; readlink /proc/self/ns/ipc";
     second.exec(identity).prints(first.exec(identity).ok());
@@ -25,7 +32,7 @@ fn a_container_that_joins_namespaces_joins_the_vm_and_can_outlive_its_founder() 
 
     first.call(&["delete", "--force", "ID"]).ok();
     assert_eq!(first.cgroups(), Vec::<std::path::PathBuf>::new());
-    second.exec("echo alive").prints("alive");
+    second.exec("ls /v").prints("fifo\nprivate");
     second.call(&["delete", "--force", "ID"]).ok();
     second.assert_nothing_left_behind();
 }
