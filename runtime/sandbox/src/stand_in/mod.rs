@@ -88,7 +88,7 @@ impl Recruit {
         // The streams have their own copies, and close them when the workload does.
         process::open_null()
             .and_then(|null| process::detach_stdio(null, false))
-            .cannot("detach from stdin")?;
+            .cannot("open /dev/null, which a parent cgroup may deny")?;
         let name = args.first().and_then(|command| command.rsplit('/').next());
         process::set_title(name.unwrap_or_default(), args);
         std::env::set_current_dir("/").cannot("leave the working directory")?;
