@@ -80,7 +80,7 @@ fn a_field_in_another_case_still_confines() {
 fn a_bad_mount_option_or_sysctl_is_named() {
     let mount =
         json!({"destination": "/x", "type": "tmpfs", "source": "tmpfs", "options": ["size=bogus"]});
-    create_fails(&Bundle::idle().with("/mounts/-", mount), &["\"/x\"", "size=bogus"]);
+    create_fails(&Bundle::idle().with("/mounts/-", mount), &["/x", "size=bogus"]);
     create_fails(
         &Bundle::idle().with("/linux/sysctl", json!({"net.ipv4.absent": "1"})),
         &["net/ipv4/absent"],

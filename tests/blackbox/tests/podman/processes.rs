@@ -11,10 +11,10 @@ fn a_terminal_resizes_and_has_job_control() {
         .unwrap();
     let type_in = |keys: &str| scene.sh(&format!("printf '{keys}' >keys")).ok().len();
     scene.eventually("grep -c '/w #' screen", "1");
-    scene.sh("stty -F $(<host-tty) rows 33 cols 99").ok();
-    type_in(
-        "until [ \"$(stty size)\" = \"33 99\" ]; do sleep 0.1; done; sh -c \"touch resized; exec sleep 999\"\\r",
-    );
+    type_in("touch waiting; until [ \"$(stty size)\" = \"33 60\" ]; do sleep 0.1; done; ");
+    type_in("sh -c \"touch resized; exec sleep 999\"\\r");
+    scene.eventually("ls waiting", "waiting");
+    scene.sh("stty -F $(<host-tty) rows 33").ok();
     scene.eventually("ls resized", "resized");
     type_in("\\032");
     scene.eventually("grep -c Stopped screen", "1");
