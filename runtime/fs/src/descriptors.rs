@@ -5,6 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use crate::backend::Shared;
 use crate::nodes::NodeId;
 
+/// The most that are kept only in case they are used again, however large the bound is.
+const MAX_IDLE: usize = 256;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Key {
     /// Serves a node and all its open files.
@@ -35,12 +38,13 @@ pub struct Descriptors {
     /// The slots that may be closed, the next to go first.
     order: BTreeMap<(Rank, u64), Key>,
     capacity: usize,
+    idle: usize,
     clock: u64,
 }
 
 impl Descriptors {
     pub fn new(capacity: usize) -> Self {
-        Descriptors { slots: HashMap::new(), order: BTreeMap::new(), capacity, clock: 0 }
+        Descriptors { slots: HashMap::new(), order: BTreeMap::new(), capacity, idle: 0, clock: 0 }
     }
 
     /// Whether `key` may be pinned. A quarter of the slots always stays for ordinary work.
@@ -67,11 +71,10 @@ impl Descriptors {
     pub fn put(&mut self, key: Key, object: Shared, rank: Rank) {
         let rank = if self.can_pin(key) { rank } else { rank.min(Rank::Busy) };
         self.remove(key);
-        if self.slots.len() >= self.capacity
-            && let Some((_, oldest)) = self.order.pop_first()
-        {
-            self.slots.remove(&oldest);
+        if self.slots.len() >= self.capacity || (rank == Rank::Idle && self.idle >= MAX_IDLE) {
+            self.close_next();
         }
+        self.idle += usize::from(rank == Rank::Idle);
         self.clock += 1;
         let place = (rank, self.clock);
         if rank != Rank::Pinned {
@@ -89,12 +92,19 @@ impl Descriptors {
     pub fn remove(&mut self, key: Key) {
         if let Some(slot) = self.slots.remove(&key) {
             self.order.remove(&slot.place);
+            self.idle -= usize::from(slot.place.0 == Rank::Idle);
         }
     }
 
     pub fn close_idle(&mut self) {
-        while let Some(entry) = self.order.first_entry().filter(|e| e.key().0 == Rank::Idle) {
-            self.slots.remove(&entry.remove());
+        while self.idle > 0 {
+            self.close_next();
+        }
+    }
+
+    fn close_next(&mut self) {
+        if let Some((_, &next)) = self.order.first_key_value() {
+            self.remove(next);
         }
     }
 }

@@ -57,3 +57,14 @@ fn an_emulated_guest_survives_patching_its_own_code() {
         (while :; do /bin/true; done) & for n in $(seq 200); do echo 50000 >b/cpu.max; echo max >b/cpu.max; done; echo survived";
     Bundle::running(script).with_capabilities(&["CAP_SYS_ADMIN"]).run().prints("survived");
 }
+
+#[test]
+fn walking_a_tree_leaves_the_monitor_with_few_descriptors() {
+    let bundle = Bundle::idle().with_volume(&["bind"]);
+    bundle.sh("cd volume; seq 1200 | xargs touch").ok();
+    let bundle = bundle.started();
+    bundle.exec("cat /v/* && ls /v | wc -l").prints("1200");
+    let open = std::fs::read_dir(format!("/proc/{}/fd", super::inspect(&bundle)["monitor_pid"]));
+    let open = open.unwrap().count();
+    assert!(open < 512, "{open} are open");
+}
