@@ -82,6 +82,8 @@ impl Process {
 
     /// An error that quotes the end of the child's stderr.
     pub fn fault(&self, what: &str) -> anyhow::Error {
+        // A runtime may close its output a moment before it says why.
+        std::thread::sleep(Duration::from_secs(3));
         let mut tail = [0; 1000];
         let length = self.stderr.metadata().map_or(0, |metadata| metadata.len());
         let offset = length.saturating_sub(tail.len() as u64);
