@@ -64,8 +64,10 @@ fn preserved_descriptors_carry_input_and_output() {
 
 #[test]
 fn a_foreground_terminal_has_the_callers_size() {
-    let bundle = Bundle::running("stty size; tty; stat -c %u:%g /dev/console")
-        .with("/process/terminal", true);
+    // runc sets the size only after the process has started.
+    let script = "until stty size 2>&1 | grep '^31 97'; do sleep 0.1; done; \
+                  tty; stat -c %u:%g /dev/console";
+    let bundle = Bundle::running(script).with("/process/terminal", true);
     let script =
         "mkfifo keys; SHELL=$BASH script -qec 'stty rows 31 cols 97; rt run $ID' /dev/null <>keys";
     assert_eq!(bundle.sh(script).ok(), "31 97\r\n/dev/pts/0\r\n0:5\r");
