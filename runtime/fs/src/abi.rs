@@ -1,5 +1,5 @@
 //! The wire format. Mirrors Linux's `include/uapi/linux/fuse.h` (protocol 7.41), and
-//! `fs/fuse/changes.h` of the guest kernel's patches.
+//! `fs/fuse/changes.h` and `journal.h` of the guest kernel's patches.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -59,6 +59,8 @@ pub mod feature {
     pub const INIT_EXT: u64 = 1 << 30;
     pub const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
     pub const ALLOW_IDMAP: u64 = 1 << 40;
+    /// The peer posts requests to a ring in its memory.
+    pub const JOURNAL: u64 = 1 << 62;
     /// The peer keeps an AWAIT_CHANGES request parked.
     pub const HOST_CHANGES: u64 = 1 << 63;
 }
@@ -92,9 +94,53 @@ pub mod stale {
     pub const UNUSED: u32 = 1 << 6;
 }
 
+/// Bits of [`Attr::flags`], for a peer with a journal.
+pub mod traits {
+    /// Every change by the host is reported, and opening it will succeed.
+    pub const STEADY: u32 = 1 << 31;
+    /// It has no extended attributes.
+    pub const BARE: u32 = 1 << 30;
+    /// Changing or removing it will succeed, as will changing the names in it.
+    pub const PLIANT: u32 = 1 << 29;
+    /// A change copies little on the host; a directory can be renamed.
+    pub const LIGHT: u32 = 1 << 28;
+    /// In a reply to MKDIR: it was still empty once it was watched.
+    pub const EMPTY: u32 = 1 << 27;
+}
+
+/// The offsets in `struct fuse_journal_board`.
+pub mod board {
+    pub const HEAD: usize = 0;
+    pub const DUE: usize = 4;
+    pub const TAIL: usize = 64;
+    pub const AWAKE: usize = 68;
+    pub const ROOMY: usize = 72;
+    pub const IDS: usize = 76;
+    pub const BEHIND: usize = 80;
+    pub const PRIVATE: usize = 84;
+    pub const NOW: usize = 88;
+    pub const SIZE: u64 = 128;
+}
+
+/// Marks the node ids and handles that the guest picks.
+pub const GUEST_ID: u64 = 1 << 63;
+/// The inode numbers that the guest picks first, and the top 16 bits of those that follow.
+pub const GUEST_INODES: std::ops::Range<u64> = 3 << 30..1 << 32;
+pub const GUEST_PREFIX: u16 = u16::MAX;
+
+pub fn guest_ino(node: u64) -> u64 {
+    let serial = node & !GUEST_ID;
+    let first = if serial < 1 << 30 { GUEST_INODES.start } else { u64::from(GUEST_PREFIX) << 48 };
+    first.wrapping_add(serial)
+}
+
+/// A peer with a journal takes a listing that leaves this much room unused for the last.
+pub const LISTING_SLACK: usize = 512;
+
 pub const FOPEN_DIRECT_IO: u32 = 1 << 0;
 pub const FOPEN_KEEP_CACHE: u32 = 1 << 1;
 pub const FOPEN_CACHE_DIR: u32 = 1 << 3;
+pub const FOPEN_LIGHT: u32 = 1 << 31;
 pub const WRITE_CACHE: u32 = 1 << 0;
 pub const WRITE_KILL_SUIDGID: u32 = 1 << 2;
 pub const FSYNC_FDATASYNC: u32 = 1 << 0;
@@ -173,8 +219,22 @@ wire! {
     /// are inotify's bits, for the watchers of the directory and of the node.
     ChangeOut {
         dir: u64, node: u64, stale: u32, dir_events: u32, node_events: u32, cookie: u32,
-        name_len: u32, padding: u32
+        name_len: u32, error: u32
     }
+    /// A record of the journal. Followed by `len` bytes, padded to 8.
+    Post {
+        len: u32, opcode: u32, dir: u64, node: u64, value: u64, time: i64, mode: u32, uid: u32,
+        gid: u32, flags: u32
+    }
+}
+
+/// Follows the flags in an INIT that offers a journal.
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C, packed)]
+pub struct JournalOffer {
+    pub board: u64,
+    pub ring: u64,
+    pub size: u32,
 }
 
 /// Appends the name that ends a record, and the padding after it.

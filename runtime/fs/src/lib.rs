@@ -10,19 +10,23 @@ mod buffers;
 mod coherence;
 mod counters;
 mod descriptors;
+mod journal;
 mod locks;
 mod mount;
 mod nodes;
+mod numbering;
 mod ops;
 mod parked;
 mod server;
 mod state;
+mod timer;
 mod tree;
 
 use std::io;
 use std::path::PathBuf;
 
 pub use counters::Counters;
+pub use journal::Memory;
 pub use mount::Mount;
 pub use server::Server;
 

@@ -8,8 +8,9 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::Result;
-use crate::abi::NAME_MAX;
+use crate::abi::{NAME_MAX, guest_ino};
 use crate::backend::{Access, Identity, Medium, Stat, Time};
+use crate::numbering::{Alias, Numbering};
 
 /// Never reused, so a request for a dropped node cannot reach another file.
 pub type NodeId = u64;
@@ -21,7 +22,7 @@ pub const ROOT: NodeId = 1;
 pub const CAPACITY: usize = 1 << 21;
 
 /// One path component: it cannot lead anywhere but into its directory.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<CStr>);
 
 impl Name {
@@ -92,6 +93,11 @@ pub struct Node {
     pub newborn: bool,
     /// Someone else is writing to it.
     pub contended: bool,
+    /// If it is on an overlay, it is known to be in the upper layer.
+    pub copied_up: bool,
+    /// The host no longer has it.
+    pub gone: bool,
+    alias: Option<Box<Alias>>,
 }
 
 impl Node {
@@ -127,8 +133,7 @@ pub struct Nodes {
     name_count: usize,
     /// Nodes that lost a name, a child or a reference, and may have no use any more.
     loose: Vec<NodeId>,
-    /// The top bits of the guest's inode numbers, by device and top bits of the host's.
-    prefixes: HashMap<(u64, u16), u16>,
+    pub numbering: Numbering,
 }
 
 impl Nodes {
@@ -153,6 +158,11 @@ impl Nodes {
         self.nodes.len().max(self.name_count)
     }
 
+    /// Whether all that fits in a journal fits here too.
+    pub fn has_ample_room(&self) -> bool {
+        self.load() + self.numbering.shelved() < CAPACITY - CAPACITY / 8
+    }
+
     /// The node of `export` for the file that `stat` describes.
     pub fn find(&self, export: NodeId, stat: &Stat) -> Option<NodeId> {
         let id = *self.by_identity.get(&(export, stat.identity))?;
@@ -162,8 +172,29 @@ impl Nodes {
     /// Adds a nameless node. Without an `export` it is the root of a new one.
     pub fn insert(&mut self, export: Option<NodeId>, stat: &Stat, medium: Medium) -> NodeId {
         self.last_id += 1;
+        let export = export.unwrap_or(self.last_id);
+        let alias = self.numbering.unshelve(export, stat);
+        self.insert_as(self.last_id, export, stat, medium, alias);
+        self.last_id
+    }
+
+    /// Adds a nameless node that the guest has made, and holds a reference to.
+    pub fn insert_for_guest(&mut self, id: NodeId, export: NodeId, stat: &Stat, medium: Medium) {
+        self.numbering.unshelve(export, stat);
+        let alias = Alias { ino: guest_ino(id), ..Alias::default() };
+        self.insert_as(id, export, stat, medium, Some(alias)).lookups = 1;
+    }
+
+    fn insert_as(
+        &mut self,
+        id: NodeId,
+        export: NodeId,
+        stat: &Stat,
+        medium: Medium,
+        alias: Option<Alias>,
+    ) -> &mut Node {
         let node = Node {
-            export: export.unwrap_or(self.last_id),
+            export,
             identity: stat.identity,
             generation: stat.generation,
             kind: stat.kind(),
@@ -180,13 +211,15 @@ impl Nodes {
             announced: 0,
             newborn: false,
             contended: false,
+            copied_up: alias.is_some_and(|alias| alias.ino != 0),
+            gone: false,
+            alias: alias.map(Box::new),
         };
-        self.nodes.insert(self.last_id, Box::new(node));
         if stat.kind() == FileType::Socket {
-            self.sockets.insert(self.last_id);
+            self.sockets.insert(id);
         }
-        self.loose.push(self.last_id);
-        self.last_id
+        self.loose.push(id);
+        self.nodes.entry(id).insert_entry(Box::new(node)).into_mut()
     }
 
     /// Records that `name` in `dir` leads to `id`, and to nothing else.
@@ -271,31 +304,40 @@ impl Nodes {
             self.unlink(id, &name);
         }
         self.sockets.remove(&id);
-        self.nodes.remove(&id)
+        let node = self.nodes.remove(&id)?;
+        if let Some(alias) = node.alias.as_deref()
+            && !node.gone
+            && self.numbering.shelved() < CAPACITY
+        {
+            self.numbering.shelve(node.export, node.identity, node.generation, *alias);
+        }
+        Some(node)
     }
 
     /// The sockets whose inode number the guest sees as `ino`: one for each export that has it.
     pub fn sockets(&mut self, ino: u64) -> Vec<NodeId> {
         let mut found: Vec<_> = self.sockets.iter().copied().collect();
-        found.retain(|id| {
-            let identity = self.get(*id).map(|node| node.identity);
-            identity.is_ok_and(|identity| self.inode_number(identity) == ino)
-        });
+        found.retain(|id| self.inode_number(*id) == Ok(ino));
         found
     }
 
-    /// The inode number that the guest sees. It differs between the host's file systems, which
-    /// share one device number in the guest, and it outlasts a FORGET without costing memory.
-    pub fn inode_number(&mut self, identity: Identity) -> u64 {
-        const LOW_BITS: u32 = 48;
-        let key = (identity.device, (identity.inode >> LOW_BITS) as u16);
-        let prefix = match (self.prefixes.get(&key), u16::try_from(self.prefixes.len())) {
-            _ if identity == Identity::default() => return u64::MAX,
-            (Some(prefix), _) => *prefix,
-            (None, Ok(next)) => *self.prefixes.entry(key).or_insert(next),
-            // Only a file system that hashes its inode numbers gets here.
-            (None, Err(_)) => key.1,
-        };
-        u64::from(prefix) << LOW_BITS | identity.inode & ((1 << LOW_BITS) - 1)
+    /// The inode number that the guest sees.
+    pub fn inode_number(&mut self, id: NodeId) -> Result<u64> {
+        let node = self.get(id)?;
+        match node.alias.as_deref() {
+            Some(alias) if alias.ino != 0 => Ok(alias.ino),
+            _ => Ok(self.numbering.number(node.identity)),
+        }
+    }
+
+    pub fn alias_ctime(&mut self, id: NodeId, on_host: Time, in_guest: Time) -> Result<()> {
+        self.get_mut(id)?.alias.get_or_insert_default().ctime = (on_host, in_guest);
+        Ok(())
+    }
+
+    /// The ctime that the guest sees.
+    pub fn ctime(&self, id: NodeId, on_host: Time) -> Time {
+        let alias = self.get(id).ok().and_then(|node| node.alias.as_deref());
+        alias.filter(|alias| alias.ctime.0 == on_host).map_or(on_host, |alias| alias.ctime.1)
     }
 }

@@ -1,6 +1,6 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
@@ -11,26 +11,31 @@ use zerocopy::IntoBytes;
 use crate::abi::{InHeader, MAX_MESSAGE, OutHeader, op};
 use crate::backend::Host;
 use crate::buffers::Buffers;
+use crate::coherence::Listener;
+use crate::journal::{Memory, Ring};
 use crate::ops::{Answer, Request};
 use crate::parked::{MAX_JOBS, reply_header};
 use crate::state::State;
 use crate::{Caching, Counters, Error, Outcome, Ticket};
 
-/// Descriptors outside the cache: five that last, those of slow jobs, and those of one request.
-const RESERVED_DESCRIPTORS: usize = 5 + MAX_JOBS + 8;
+/// Descriptors outside the cache: six that last, those of slow jobs, and those of one request.
+const RESERVED_DESCRIPTORS: usize = 6 + MAX_JOBS + 8;
 const LEAST_DESCRIPTORS: usize = 32;
 
 /// Serves one FUSE connection.
 ///
-/// The thread that calls [`handle`](Self::handle) and [`finished`](Self::finished) gets a umask and
-/// a working directory of its own, and must not rely on either. To own files for the guest's users,
-/// the process needs `CAP_CHOWN`, `CAP_DAC_OVERRIDE`, `CAP_FOWNER`, `CAP_FSETID`, `CAP_SETUID` and
+/// A thread that calls it may get a umask and a working directory of its own, and must not rely on
+/// either. To own files for the guest's users, the process
+/// needs `CAP_CHOWN`, `CAP_DAC_OVERRIDE`, `CAP_FOWNER`, `CAP_FSETID`, `CAP_SETUID` and
 /// `CAP_SETGID`; `CAP_MKNOD` and `CAP_SETFCAP` allow device nodes and file capabilities.
 pub struct Server {
     state: Mutex<State>,
     /// Signalled when the guest has applied changes.
     applied: Condvar,
     wakeup: OwnedFd,
+    /// These tell whether there is work without waiting for the state.
+    journal: Mutex<Option<Arc<Ring>>>,
+    listener: Option<Arc<Listener>>,
 }
 
 impl Server {
@@ -50,11 +55,14 @@ impl Server {
         })?;
         let state = State::new(caching, host, max_descriptors - RESERVED_DESCRIPTORS)?;
         let wakeup = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let sources = [state.parking.signal(), state.timer.as_fd()];
+        let sources = [state.parking.signal(), state.timer.as_fd(), state.journal.timer.as_fd()];
         for source in sources.into_iter().chain(state.coherence.watcher.descriptor()) {
             epoll::add(&wakeup, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         }
-        Ok(Server { state: Mutex::new(state), applied: Condvar::new(), wakeup })
+        let listener =
+            (caching == Caching::Shared).then(|| state.coherence.watcher.listener.clone());
+        let (applied, journal) = Default::default();
+        Ok(Server { state: Mutex::new(state), applied, wakeup, journal, listener })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -78,6 +86,8 @@ impl Server {
     /// round trip if nothing did. Returns false if `timeout` passes first.
     pub fn sync(&self, timeout: Duration) -> bool {
         let mut state = self.state();
+        state.drain_journal();
+        state.check_disks();
         state.announce_everything();
         state.settle();
         if let Some(expiry) = state.coherence.unrevocable_lease() {
@@ -95,6 +105,7 @@ impl Server {
     /// An `O_PATH` descriptor of the socket whose inode number the guest sees as `ino`.
     pub fn socket(&self, ino: u64) -> io::Result<OwnedFd> {
         let mut state = self.state();
+        state.drain_journal();
         state.hear();
         let found = state.nodes.sockets(ino).into_iter().find_map(|id| state.object(id).ok());
         state.settle();
@@ -103,7 +114,51 @@ impl Server {
     }
 
     pub fn counters(&self) -> Counters {
-        self.state().counters.clone()
+        let mut state = self.state();
+        state.drain_journal();
+        state.counters.clone()
+    }
+
+    /// Lets the guest keep a journal in `memory`: requests for which it does not wait. The transport
+    /// must then call [`drain`](Self::drain) on each kick, and the two `before_` methods.
+    pub fn use_memory(&self, memory: Arc<dyn Memory>) {
+        self.state().journal.memory = Some(memory);
+    }
+
+    /// Carries out what is left in the journal, and never reads it again.
+    pub fn close_journal(&self) {
+        let mut state = self.state();
+        state.close_journal();
+        *self.journal() = None;
+    }
+
+    fn journal(&self) -> MutexGuard<'_, Option<Arc<Ring>>> {
+        self.journal.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Carries out what the guest has posted.
+    pub fn drain(&self) {
+        if self.journal().as_ref().is_some_and(|ring| ring.posted().is_some()) {
+            self.state().drain_journal();
+        }
+    }
+
+    /// Call this before acting on anything else that the guest has sent. Whoever hears of the guest
+    /// then finds the files as the guest had left them.
+    pub fn before_output(&self) {
+        if self.journal().as_ref().is_some_and(|ring| ring.is_due()) {
+            self.state().drain_journal();
+        }
+    }
+
+    /// Call this before showing the guest data that has come for it. It then finds shared files as
+    /// the sender had left them.
+    pub fn before_input(&self) {
+        if self.listener.as_ref().is_some_and(|listener| listener.may_have_news()) {
+            let mut state = self.state();
+            state.hear();
+            state.settle();
+        }
     }
 
     /// Serves one request of either queue.
@@ -125,6 +180,9 @@ impl Server {
             .and_then(|len| input.take(len))
             .and_then(|input| state.serve(Request { header, input, output }));
         state.settle();
+        if matches!(header.opcode, op::INIT | op::DESTROY) {
+            self.journal().clone_from(&state.journal.ring);
+        }
         drop(state);
         if matches!(header.opcode, op::AWAIT_CHANGES | op::INIT | op::DESTROY) {
             self.applied.notify_all();

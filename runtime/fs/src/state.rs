@@ -8,24 +8,23 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
-};
 
 use crate::abi::stale;
 use crate::backend::{Access, Empty, Host, HostFile, Identity, Medium, Object};
 use crate::coherence::{Change, Coherence};
 use crate::descriptors::{Descriptors, Key, Rank};
+use crate::journal::Journal;
 use crate::locks::Locks;
 use crate::nodes::{Name, NodeId, Nodes, ROOT, Watch};
 use crate::parked::Parking;
-use crate::{Caching, Counters, Error, Result};
+use crate::{Caching, Counters, Error, Result, timer};
 
 pub struct Export {
     pub read_only: bool,
     /// The guest has asked to change something in it.
     pub written: bool,
+    /// The guest may post changes to it.
+    pub pliant: bool,
 }
 
 /// A file or directory that the guest has open.
@@ -47,6 +46,7 @@ pub struct State {
     pub handles: HashMap<u64, Handle>,
     pub last_handle: u64,
     pub coherence: Coherence,
+    pub journal: Journal,
     pub locks: Locks,
     pub parking: Parking,
     pub counters: Counters,
@@ -57,7 +57,6 @@ pub struct State {
 
 impl State {
     pub fn new(caching: Caching, host: Host, descriptors: usize) -> Result<State> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let mut state = State {
             caching,
             host: Arc::new(host),
@@ -68,10 +67,11 @@ impl State {
             handles: HashMap::new(),
             last_handle: 0,
             coherence: Coherence::new(),
+            journal: Journal::new()?,
             locks: Locks::default(),
             parking: Parking::new()?,
             counters: Counters::default(),
-            timer: timerfd_create(TimerfdClockId::Monotonic, flags)?,
+            timer: timer::new()?,
             alarm: None,
         };
         let root = Empty(Identity::default());
@@ -98,24 +98,29 @@ impl State {
             return Err(Error::Descriptors { name });
         }
         self.nodes.link(ROOT, &entry, id).map_err(failed)?;
+        let pliant = self.is_pliant(&root, read_only);
         self.descriptors.put(Key::Node(id), root, Rank::Pinned);
-        self.exports.insert(id, Export { read_only, written: false });
+        self.exports.insert(id, Export { read_only, written: false, pliant });
+        self.check_disks();
         Ok(())
     }
 
     pub fn unexport(&mut self, name: &str) {
         let Some(name) = export_name(name) else { return };
         let Some(root) = self.nodes.child(ROOT, &name) else { return };
+        self.drain_journal();
         if self.nodes.get(root).is_ok_and(|node| node.lookups > 0) {
             // Lets the guest free what it has cached.
             self.announce(Change::of(root, stale::NAME | stale::GONE).at(ROOT, &name));
         }
         self.exports.remove(&root);
         self.drop_nodes(|_, export| export == root);
+        self.nodes.numbering.clear_shelf(root);
     }
 
     /// Forgets the peer and all that it held. The exports stay.
     pub fn end_session(&mut self) {
+        self.close_journal();
         self.features = None;
         self.drop_nodes(|id, export| id != export);
         for handle in self.handles.keys().copied().collect::<Vec<_>>() {
@@ -123,6 +128,7 @@ impl State {
         }
         for root in self.exports.keys() {
             self.nodes.forget(*root, u64::MAX);
+            self.nodes.numbering.clear_shelf(*root);
         }
         self.coherence.channel.reset(&self.parking);
         self.parking.forget_interrupts();
@@ -175,19 +181,16 @@ impl State {
 
     fn wake_within(&mut self, delay: Duration) {
         let due = Instant::now() + delay;
-        if self.alarm.is_some_and(|alarm| alarm <= due) {
-            return;
-        }
-        let it_value = Timespec::try_from(delay).unwrap_or_default();
-        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-        if timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting).is_ok() {
+        if self.alarm.is_none_or(|alarm| alarm > due) {
+            timer::start(&self.timer, delay);
             self.alarm = Some(due);
         }
     }
 
     /// Does the polling that is due.
     pub fn tick(&mut self) {
-        if self.alarm.is_some() && rustix::io::read(&self.timer, &mut [0; 8]).is_ok() {
+        self.tick_journal();
+        if self.alarm.is_some() && timer::has_rung(&self.timer) {
             self.alarm = None;
             self.locks.back_off();
             self.retry_locks();
@@ -204,7 +207,7 @@ impl State {
         match self.exports.get_mut(&self.nodes.get(id)?.export) {
             Some(export) if !export.read_only => {
                 export.written = true;
-                Ok(())
+                self.journal.report_loss()
             }
             _ => Err(Errno::ROFS),
         }

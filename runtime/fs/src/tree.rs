@@ -12,7 +12,7 @@ use crate::abi::{self, Attr, EntryOut, stale};
 use crate::backend::{Access, Medium, Shared, Stat};
 use crate::coherence::Change;
 use crate::descriptors::{Key, Rank};
-use crate::nodes::{CAPACITY, Name, NodeId, Watch};
+use crate::nodes::{CAPACITY, Name, Node, NodeId, Watch};
 use crate::state::State;
 
 impl State {
@@ -63,11 +63,11 @@ impl State {
 
     /// Opens `name`, which must still be the node `id`.
     fn step(&mut self, dir: &Shared, name: &Name, id: NodeId) -> Result<Shared> {
-        let object = match dir.lookup(name) {
+        let (object, stat) = match dir.lookup(name) {
             Err(Errno::NOENT) => Err(Errno::STALE),
             found => found,
         }?;
-        if !self.nodes.get(id)?.is(&object.stat()?) {
+        if !self.nodes.get(id)?.is(&stat) {
             return Err(Errno::STALE);
         }
         self.hold(id, object.clone());
@@ -119,7 +119,10 @@ impl State {
         let object = held.open(wanted)?;
         self.hold(id, object.clone());
         // Opening for writing copies a file up, which can change its identity.
-        self.refresh(id, &object)?;
+        if wanted.write {
+            self.refresh(id, &object)?;
+            self.nodes.get_mut(id)?.copied_up = true;
+        }
         Ok(object)
     }
 
@@ -152,29 +155,49 @@ impl State {
         if load < CAPACITY { Ok(()) } else { Err(Errno::NFILE) }
     }
 
-    /// Finds or makes the node for `object`, which was found as `name` in `dir`.
-    pub fn enter(&mut self, dir: NodeId, name: &Name, object: &Shared) -> Result<NodeId> {
-        let stat = object.stat()?;
-        let same = |id: &NodeId| self.nodes.get(*id).is_ok_and(|node| node.is(&stat));
+    /// Finds or makes the node for the file that was found as `name` in `dir`. Without an `object`
+    /// it must have one link, and be on the directory's mount.
+    pub fn enter(
+        &mut self,
+        dir: NodeId,
+        name: &Name,
+        stat: &Stat,
+        object: Option<&Shared>,
+    ) -> Result<NodeId> {
+        let same = |id: &NodeId| self.nodes.get(*id).is_ok_and(|node| node.is(stat));
         let id = match self.nodes.child(dir, name).filter(same) {
             Some(id) => id,
             None => {
                 self.check_room()?;
-                let export = self.nodes.get(dir)?.export;
-                let known = self.nodes.find(export, &stat).filter(|id| *id != export);
+                let &Node { export, medium, .. } = self.nodes.get(dir)?;
+                let medium = object.map_or(medium, |object| object.medium());
+                let known = self.nodes.find(export, stat).filter(|id| *id != export);
                 let id = match known {
-                    Some(id) if !self.would_part(id, object, &stat) => id,
-                    _ => self.nodes.insert(Some(export), &stat, object.medium()),
+                    Some(id) if !object.is_some_and(|o| self.would_part(id, o, stat)) => id,
+                    _ => self.nodes.insert(Some(export), stat, medium),
                 };
                 self.nodes.link(dir, name, id)?;
                 id
             }
         };
-        if !self.descriptors.contains(Key::Node(id)) {
+        if let Some(object) = object.filter(|_| !self.descriptors.contains(Key::Node(id))) {
             self.hold(id, object.clone());
         }
         self.rerank(id);
         Ok(id)
+    }
+
+    /// Whether its directory's watch covers a file, so that it needs no descriptor to be watched.
+    pub fn is_plain(&self, dir: NodeId, stat: &Stat) -> bool {
+        let on_mount = |dir: &Node| dir.identity.mount == stat.identity.mount;
+        !stat.kind().is_dir() && stat.links == 1 && self.nodes.get(dir).is_ok_and(on_mount)
+    }
+
+    /// The attributes of a plain file, by its newest name.
+    pub fn peek(&mut self, id: NodeId) -> Option<Stat> {
+        let (dir, name) = self.nodes.get(id).ok()?.names.last()?.clone();
+        let stat = self.directory(dir).ok()?.peek(&name).ok()?;
+        (self.is_plain(dir, &stat) && self.nodes.get(id).ok()?.is(&stat)).then_some(stat)
     }
 
     /// Hard links in an overlay's lower layer part when one is written, and a request does not say
@@ -192,35 +215,48 @@ impl State {
     /// Gives the guest one more reference to a node that it reached through `dir`.
     pub fn entry(&mut self, dir: NodeId, id: NodeId, object: &Shared) -> Result<EntryOut> {
         let stat = self.refresh(id, object)?;
-        self.nodes.get_mut(id)?.lookups += 1;
-        Ok(EntryOut {
-            node: id,
-            entry_valid: self.lease(dir),
-            attr_valid: self.lease(id),
-            attr: self.attributes(&stat),
-            ..Default::default()
-        })
+        self.entry_of(dir, id, &stat, || object.xattr_names())
     }
 
-    pub fn attributes(&mut self, stat: &Stat) -> Attr {
-        Attr {
-            ino: self.nodes.inode_number(stat.identity),
+    /// The same, from attributes that have just been taken in.
+    pub fn entry_of(
+        &mut self,
+        dir: NodeId,
+        id: NodeId,
+        stat: &Stat,
+        xattr_names: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<EntryOut> {
+        let attr = self.attributes(id, stat, xattr_names)?;
+        self.nodes.get_mut(id)?.lookups += 1;
+        let (entry_valid, attr_valid) = (self.lease(dir), self.lease(id));
+        Ok(EntryOut { node: id, entry_valid, attr_valid, attr, ..Default::default() })
+    }
+
+    pub fn attributes(
+        &mut self,
+        id: NodeId,
+        stat: &Stat,
+        xattr_names: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<Attr> {
+        let ctime = self.nodes.ctime(id, stat.ctime);
+        Ok(Attr {
+            ino: self.nodes.inode_number(id)?,
             size: stat.size,
             blocks: stat.blocks,
             atime: stat.atime.seconds,
             mtime: stat.mtime.seconds,
-            ctime: stat.ctime.seconds,
+            ctime: ctime.seconds,
             atimensec: stat.atime.nanoseconds,
             mtimensec: stat.mtime.nanoseconds,
-            ctimensec: stat.ctime.nanoseconds,
+            ctimensec: ctime.nanoseconds,
             mode: stat.mode,
             nlink: stat.links,
             uid: stat.uid,
             gid: stat.gid,
             rdev: abi::encode_device(stat.rdev),
             blksize: 4096,
-            flags: 0,
-        }
+            flags: self.traits(id, stat, xattr_names),
+        })
     }
 
     /// Notes that a name of `id` was deleted. Returns whether the file went with it.
@@ -228,6 +264,7 @@ impl State {
         let Ok(node) = self.nodes.get_mut(id) else { return false };
         node.deleted = node.names.is_empty();
         let gone = node.deleted && (node.is_dir() || !had_other_links);
+        node.gone = gone;
         if gone {
             self.nodes.retire(id);
         }

@@ -22,6 +22,7 @@ pub(crate) struct Machine {
     pub ram: Arc<GuestRam>,
     pub stop: Arc<StopLatch>,
     pub console: Arc<Console>,
+    pub files: Arc<[Arc<pvisor_fs::Server>]>,
 }
 
 enum Cpus {
@@ -71,6 +72,7 @@ impl Vm {
             ram: Arc::new(ram),
             stop: Arc::new(StopLatch::new()?),
             console: Arc::default(),
+            files: config.filesystems.iter().map(|(_, server)| server.clone()).collect(),
         };
 
         let mut workers = Workers::new(&machine);
@@ -80,7 +82,7 @@ impl Vm {
         workers.add(poller, device)?;
         for (tag, server) in &config.filesystems {
             let poller = Poller::new()?;
-            let device = fs::Fs::new(&poller, tag, server.clone())?;
+            let device = fs::Fs::new(&poller, tag, server.clone(), &machine.ram, &config.engine)?;
             workers.add(poller, device)?;
         }
         let poller = Poller::new()?;

@@ -12,7 +12,9 @@ use std::ffi::{CStr, CString};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, FileType, RenameFlags, SeekFrom, Timestamps, XattrFlags};
+use rustix::fs::{
+    FallocateFlags, FileType, RenameFlags, SeekFrom, Timespec, Timestamps, XattrFlags,
+};
 use rustix::io::Errno;
 
 pub use self::empty::Empty;
@@ -39,6 +41,19 @@ pub struct Time {
     pub nanoseconds: u32,
 }
 
+impl Time {
+    pub fn from_nanoseconds(time: i64) -> Time {
+        const SECOND: i64 = 1_000_000_000;
+        Time { seconds: time.div_euclid(SECOND), nanoseconds: time.rem_euclid(SECOND) as u32 }
+    }
+}
+
+impl From<Time> for Timespec {
+    fn from(time: Time) -> Timespec {
+        Timespec { tv_sec: time.seconds, tv_nsec: time.nanoseconds.into() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stat {
     pub identity: Identity,
@@ -54,6 +69,8 @@ pub struct Stat {
     pub atime: Time,
     pub mtime: Time,
     pub ctime: Time,
+    /// It is immutable or append-only.
+    pub fixed: bool,
 }
 
 impl Stat {
@@ -71,6 +88,8 @@ pub enum Medium {
     Local,
     /// Local, but a first write replaces a lower layer's file and parts it from its hard links.
     Overlay,
+    /// Local, but with rules of its own for names, owners and times, as FAT has.
+    Foreign,
     /// Local or remote, depending on its server.
     Fuse,
     /// May change unannounced.
@@ -91,6 +110,14 @@ impl Access {
     pub const READ: Access = Access { read: true, write: false };
     pub const WRITE: Access = Access { read: false, write: true };
     pub const BOTH: Access = Access { read: true, write: true };
+
+    pub fn of(open_flags: u32) -> Access {
+        match open_flags as i32 & libc::O_ACCMODE {
+            libc::O_RDONLY => Access::READ,
+            libc::O_WRONLY => Access::WRITE,
+            _ => Access::BOTH,
+        }
+    }
 
     pub fn allows(self, wanted: Access) -> bool {
         self.with(wanted) == self
@@ -161,6 +188,9 @@ pub trait Object: Any + Send + Sync {
     fn statfs(&self) -> Result<StatfsOut> {
         Ok(StatfsOut { bsize: 4096, frsize: 4096, namelen: 255, ..Default::default() })
     }
+    fn is_on_writable_mount(&self) -> bool {
+        false
+    }
     fn read_link(&self) -> Result<CString> {
         Err(Errno::INVAL)
     }
@@ -175,15 +205,22 @@ pub trait Object: Any + Send + Sync {
         Err(Errno::ROFS)
     }
 
-    fn lookup(&self, _name: &Name) -> Result<Shared> {
+    fn lookup(&self, _name: &Name) -> Result<(Shared, Stat)> {
         Err(Errno::NOENT)
+    }
+    /// The attributes of `name`, as if it were on this directory's mount. It costs no descriptor.
+    fn peek(&self, name: &Name) -> Result<Stat> {
+        Ok(self.lookup(name)?.1)
+    }
+    fn peek_xattr_names(&self, name: &Name) -> Result<Vec<u8>> {
+        self.lookup(name)?.0.xattr_names()
     }
     /// The directory that holds this one now. It may lie outside the export.
     fn parent(&self) -> Result<Shared> {
         Err(Errno::NOENT)
     }
-    /// Some entries from `offset` on, about `room` bytes of them; none at the end.
-    fn list(&self, _offset: u64, _room: usize) -> Result<Vec<Entry>> {
+    /// The entries from `offset` on: all of them, or else at least `count`.
+    fn list(&self, _offset: u64, _count: usize) -> Result<Vec<Entry>> {
         Ok(Vec::new())
     }
     /// Makes a regular file that did not exist, nameless if need be, and opens it fully.

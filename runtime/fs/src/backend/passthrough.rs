@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::fs::{
-    self, AtFlags, FileType, Gid, Mode, OFlags, RawDir, RenameFlags, SeekFrom, StatxFlags,
-    StatxTimestamp, Uid,
+    self, AtFlags, FileType, Gid, Mode, OFlags, RawDir, RenameFlags, SeekFrom, StatVfsMountFlags,
+    StatxAttributes, StatxFlags, StatxTimestamp, Uid,
 };
 use rustix::io::{Errno, retry_on_intr};
 use rustix::path::DecInt;
@@ -29,32 +29,42 @@ pub struct HostFile {
     access: Access,
     kind: FileType,
     medium: Medium,
-    /// The mount and device that `medium` was found for.
-    volume: (u64, u64),
+    /// The mount that `medium` was found for.
+    mount: u64,
 }
 
 impl HostFile {
     /// The root of an export.
     pub fn root(host: Arc<Host>, fd: OwnedFd) -> Result<Shared> {
-        HostFile::adopt(host, fd, None)
+        Ok(HostFile::adopt(host, fd, None)?.0)
     }
 
     /// procfs would hand the guest this process's memory and descriptors. Its directories appear
     /// empty, so they still serve as mount points, and a file is served only as an export's root.
-    fn adopt(host: Arc<Host>, fd: OwnedFd, dir: Option<&HostFile>) -> Result<Shared> {
-        let stat = stat(fd.as_fd())?;
-        let volume = (stat.identity.mount, stat.identity.device);
+    fn adopt(host: Arc<Host>, fd: OwnedFd, dir: Option<&HostFile>) -> Result<(Shared, Stat)> {
+        let stat = stat(fd.as_fd(), c"")?;
+        let mount = stat.identity.mount;
         let medium = match dir {
-            Some(dir) if dir.volume == volume => dir.medium,
+            Some(dir) if dir.mount == mount => dir.medium,
             _ => medium(fd.as_fd())?,
         };
         match (medium, stat.kind()) {
-            (Medium::Generated, FileType::Directory) => Ok(Arc::new(Empty(stat.identity))),
+            (Medium::Generated, FileType::Directory) => {
+                let empty = Empty(stat.identity);
+                Ok((Arc::new(empty), empty.stat()?))
+            }
             (Medium::Generated, _) if dir.is_some() => Err(Errno::ACCESS),
             (_, kind) => {
-                Ok(Arc::new(HostFile { host, fd, access: Access::NONE, kind, medium, volume }))
+                let file = HostFile { host, fd, access: Access::NONE, kind, medium, mount };
+                let stat = file.normal(stat);
+                Ok((Arc::new(file), stat))
             }
         }
+    }
+
+    /// Copying up gives a file a new birth time.
+    fn normal(&self, stat: Stat) -> Stat {
+        if self.medium == Medium::Overlay { Stat { generation: 0, ..stat } } else { stat }
     }
 
     fn beside(&self, fd: OwnedFd, kind: FileType, access: Access) -> Shared {
@@ -81,9 +91,7 @@ impl HostFile {
 
 impl Object for HostFile {
     fn stat(&self) -> Result<Stat> {
-        let stat = stat(self.fd.as_fd())?;
-        // Copying up gives a file a new birth time.
-        Ok(if self.medium == Medium::Overlay { Stat { generation: 0, ..stat } } else { stat })
+        Ok(self.normal(stat(self.fd.as_fd(), c"")?))
     }
 
     fn medium(&self) -> Medium {
@@ -128,6 +136,10 @@ impl Object for HostFile {
         })
     }
 
+    fn is_on_writable_mount(&self) -> bool {
+        fs::fstatvfs(&self.fd).is_ok_and(|disk| !disk.f_flag.contains(StatVfsMountFlags::RDONLY))
+    }
+
     fn read_link(&self) -> Result<CString> {
         fs::readlinkat(&self.fd, c"", Vec::new())
     }
@@ -138,14 +150,21 @@ impl Object for HostFile {
     }
 
     fn xattr_names(&self) -> Result<Vec<u8>> {
+        if self.access != Access::NONE {
+            return read_whole(|names| fs::flistxattr(&self.fd, names));
+        }
         let path = self.path()?;
         read_whole(|names| fs::listxattr(path.as_c_str(), names))
     }
 
     fn update(&self, update: Update<'_>) -> Result<()> {
         let (links, follow) = (self.host.descriptors(), AtFlags::empty());
+        let is_open = self.access != Access::NONE;
         match update {
             Update::Mode(_) if self.kind == FileType::Symlink => Err(Errno::OPNOTSUPP),
+            Update::Mode(mode) if is_open => {
+                fs::fchmod(&self.fd, Mode::from_raw_mode(mode & 0o7777))
+            }
             Update::Mode(mode) => {
                 fs::chmodat(links, self.number(), Mode::from_raw_mode(mode & 0o7777), follow)
             }
@@ -157,6 +176,7 @@ impl Object for HostFile {
                 fs::chownat(&self.fd, c"", uid, gid, AtFlags::EMPTY_PATH)
             }
             Update::Size(size) => fs::ftruncate(&self.fd, size),
+            Update::Times(times) if is_open => fs::futimens(&self.fd, &times),
             Update::Times(times) => fs::utimensat(links, self.number(), &times, follow),
             Update::SetXattr(name, value, flags) => fs::setxattr(self.path()?, name, value, flags),
             Update::RemoveXattr(name) => fs::removexattr(self.path()?, name),
@@ -166,21 +186,32 @@ impl Object for HostFile {
         }
     }
 
-    fn lookup(&self, name: &Name) -> Result<Shared> {
+    fn lookup(&self, name: &Name) -> Result<(Shared, Stat)> {
         let fd = fs::openat(&self.fd, name.as_c_str(), REFERENCE, Mode::empty())?;
         HostFile::adopt(self.host.clone(), fd, Some(self))
     }
 
-    fn parent(&self) -> Result<Shared> {
-        let fd = fs::openat(&self.fd, c"..", REFERENCE, Mode::empty())?;
-        HostFile::adopt(self.host.clone(), fd, Some(self))
+    fn peek(&self, name: &Name) -> Result<Stat> {
+        Ok(self.normal(stat(self.fd.as_fd(), name.as_c_str())?))
     }
 
-    fn list(&self, offset: u64, room: usize) -> Result<Vec<Entry>> {
+    fn peek_xattr_names(&self, name: &Name) -> Result<Vec<u8>> {
+        let path = [self.path()?.as_bytes(), b"/", name.as_c_str().to_bytes()].concat();
+        read_whole(|names| fs::llistxattr(&path[..], names))
+    }
+
+    fn parent(&self) -> Result<Shared> {
+        let fd = fs::openat(&self.fd, c"..", REFERENCE, Mode::empty())?;
+        Ok(HostFile::adopt(self.host.clone(), fd, Some(self))?.0)
+    }
+
+    fn list(&self, offset: u64, count: usize) -> Result<Vec<Entry>> {
+        /// Holds an entry with a usual name.
+        const USUAL_ROOM: usize = 32;
         /// Holds an entry with the longest name.
         const LEAST_ROOM: usize = 512;
         fs::seek(&self.fd, SeekFrom::Start(offset))?;
-        let mut buffer = Vec::with_capacity(room.max(LEAST_ROOM));
+        let mut buffer = Vec::with_capacity(LEAST_ROOM + count * USUAL_ROOM);
         let mut listing = RawDir::new(&self.fd, buffer.spare_capacity_mut());
         let mut entries = Vec::new();
         while let Some(entry) = listing.next() {
@@ -191,7 +222,7 @@ impl Object for HostFile {
                 kind: entry.file_type(),
                 next: entry.next_entry_cookie(),
             });
-            if listing.is_buffer_empty() {
+            if entries.len() >= count && listing.is_buffer_empty() {
                 break;
             }
         }
@@ -260,7 +291,9 @@ impl Object for HostFile {
     }
 
     fn flush(&self) -> Result<()> {
-        if !self.access.write || matches!(self.medium, Medium::Local | Medium::Overlay) {
+        if !self.access.write
+            || matches!(self.medium, Medium::Local | Medium::Overlay | Medium::Foreign)
+        {
             return Ok(());
         }
         let copy = rustix::io::fcntl_dupfd_cloexec(&self.fd, 0)?;
@@ -282,9 +315,11 @@ fn peer(object: &dyn Object) -> Result<&HostFile> {
     (object as &dyn Any).downcast_ref().ok_or(Errno::XDEV)
 }
 
-fn stat(fd: BorrowedFd<'_>) -> Result<Stat> {
+/// Of `name` in `fd`, or of `fd` itself if that is empty.
+fn stat(fd: BorrowedFd<'_>, name: &CStr) -> Result<Stat> {
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
-    let stat = fs::statx(fd, c"", AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT, wanted)?;
+    let flags = AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT | AtFlags::SYMLINK_NOFOLLOW;
+    let stat = fs::statx(fd, name, flags, wanted)?;
     let time = |time: StatxTimestamp| Time { seconds: time.tv_sec, nanoseconds: time.tv_nsec };
     Ok(Stat {
         identity: Identity {
@@ -303,13 +338,14 @@ fn stat(fd: BorrowedFd<'_>) -> Result<Stat> {
         atime: time(stat.stx_atime),
         mtime: time(stat.stx_mtime),
         ctime: time(stat.stx_ctime),
+        fixed: stat.stx_attributes.intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND),
     })
 }
 
 /// A file system that is not known to be local counts as remote.
 fn medium(fd: BorrowedFd<'_>) -> Result<Medium> {
     // From `include/uapi/linux/magic.h`, and OpenZFS.
-    const LOCAL: [u32; 13] = [
+    const LOCAL: [u32; 10] = [
         0x0000_ef53, // ext2, ext3, ext4
         0x5846_5342, // XFS
         0x9123_683e, // Btrfs
@@ -320,6 +356,8 @@ fn medium(fd: BorrowedFd<'_>) -> Result<Medium> {
         0x8584_58f6, // ramfs
         0x7371_7368, // SquashFS
         0xe0f5_e1e2, // EROFS
+    ];
+    const FOREIGN: [u32; 3] = [
         0x0000_9660, // ISO 9660
         0x0000_4d44, // FAT
         0x2011_bab0, // exFAT
@@ -329,6 +367,7 @@ fn medium(fd: BorrowedFd<'_>) -> Result<Medium> {
         0x794c_7630 => Medium::Overlay,
         0x6573_5546 => Medium::Fuse,
         magic if LOCAL.contains(&magic) => Medium::Local,
+        magic if FOREIGN.contains(&magic) => Medium::Foreign,
         _ => Medium::Remote,
     })
 }

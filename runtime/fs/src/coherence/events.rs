@@ -35,6 +35,7 @@ impl State {
 
     /// The caller must then look at the nodes whose echoes it names, in case an echo hid a change.
     pub fn hear_except(&mut self, mut echoes: Vec<Echo<'_>>) {
+        let posted = &mut std::mem::take(&mut self.coherence.echoes);
         for event in self.coherence.watcher.events() {
             match event {
                 Event::Changed { node, name: Some(name), what, cookie }
@@ -43,9 +44,11 @@ impl State {
                     let echo = Echo::Name(node, &name, what & NAME_EVENTS);
                     match echoes.iter().position(|expected| *expected == echo) {
                         Some(index) => drop(echoes.swap_remove(index)),
+                        None if posted.take_name(node, &name, what & NAME_EVENTS) => {}
                         None => self.name_changed(node, &name, what, cookie),
                     }
                 }
+                Event::Changed { node, name, .. } if posted.is_muted(node, &name) => {}
                 Event::Changed { node, name, what, .. } => {
                     self.file_changed(node, name.as_ref(), what, &echoes);
                 }
@@ -57,6 +60,7 @@ impl State {
                 }
             }
         }
+        self.coherence.watcher.all_passed_on();
     }
 
     fn file_changed(&mut self, at: NodeId, name: Option<&Name>, what: ReadFlags, echoes: &[Echo]) {
@@ -143,8 +147,9 @@ impl State {
         expected: Option<NodeId>,
     ) -> (Option<NodeId>, Option<NodeId>) {
         let found = self.directory(dir).and_then(|dir| dir.lookup(name));
-        let (Ok(object), Ok(dir)) = (found, self.nodes.get(dir)) else { return (None, None) };
-        let Ok(stat) = object.stat() else { return (None, None) };
+        let (Ok((object, stat)), Ok(dir)) = (found, self.nodes.get(dir)) else {
+            return (None, None);
+        };
         if expected.is_some_and(|id| self.nodes.get(id).is_ok_and(|node| node.is(&stat))) {
             return (expected, expected);
         }
@@ -156,7 +161,7 @@ impl State {
     /// The inode is gone, so a file that turns up with its number is another one.
     fn watch_ended(&mut self, id: NodeId) {
         let Ok(node) = self.nodes.get_mut(id) else { return };
-        node.watch = Watch::Missing;
+        (node.watch, node.gone) = (Watch::Missing, true);
         if id != node.export {
             for (dir, name) in node.names.clone() {
                 self.announce(Change::of(id, stale::NAME | CONTENTS).at(dir, &name));

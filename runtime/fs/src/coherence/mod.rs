@@ -4,6 +4,7 @@
 //! else is leased for a second, and its data is dropped on each open.
 
 mod channel;
+mod echoes;
 mod events;
 mod watcher;
 
@@ -12,10 +13,13 @@ use std::time::{Duration, Instant};
 
 pub use self::channel::Change;
 use self::channel::Channel;
+use self::echoes::PostedEchoes;
 pub use self::events::Echo;
+pub use self::watcher::Listener;
 use self::watcher::Watcher;
 use crate::abi::{feature, stale};
 use crate::backend::{Medium, Shared, Stat};
+use crate::descriptors::Key;
 use crate::nodes::{CAPACITY, NodeId, Stamp, Watch};
 use crate::state::State;
 use crate::{Caching, Result};
@@ -30,6 +34,7 @@ pub const CONTENTS: u32 = stale::ATTRIBUTES | stale::DATA;
 pub struct Coherence {
     pub watcher: Watcher,
     pub channel: Channel,
+    pub echoes: PostedEchoes,
     /// When the newest brief lease runs out, unless it was revoked.
     brief_until: Option<Instant>,
     /// Open files that nothing watches.
@@ -46,6 +51,7 @@ impl Coherence {
         Coherence {
             watcher: Watcher::new(),
             channel: Channel::default(),
+            echoes: PostedEchoes::default(),
             brief_until: None,
             polled: HashSet::new(),
             next_poll: Instant::now(),
@@ -84,6 +90,7 @@ impl State {
         }
         let record = change.record;
         self.coherence.channel.push(change);
+        self.show_lag();
         if record.stale & stale::DATA != 0
             && let Ok(node) = self.nodes.get_mut(record.node)
         {
@@ -149,9 +156,29 @@ impl State {
         Ok((stat, self.nodes.update(id, &stat)?))
     }
 
+    /// [`Self::restamp`], without opening the file if that can be helped.
+    pub fn restat(&mut self, id: NodeId) -> Result<(Stat, Option<Stamp>)> {
+        let closed = !self.descriptors.contains(Key::Node(id)) && !self.nodes.get(id)?.is_dir();
+        if let Some(stat) = closed.then(|| self.peek(id)).flatten() {
+            return Ok((stat, self.nodes.update(id, &stat)?));
+        }
+        let object = self.object(id)?;
+        self.restamp(id, &object)
+    }
+
     /// A node's attributes. Tells the guest if they show a change that no event announced.
     pub fn refresh(&mut self, id: NodeId, object: &Shared) -> Result<Stat> {
-        let (stat, before) = self.restamp(id, object)?;
+        let stamps = self.restamp(id, object)?;
+        self.compare(id, stamps)
+    }
+
+    /// [`Self::refresh`], without opening the file if that can be helped.
+    pub fn glance(&mut self, id: NodeId) -> Result<Stat> {
+        let stamps = self.restat(id)?;
+        self.compare(id, stamps)
+    }
+
+    pub fn compare(&mut self, id: NodeId, (stat, before): (Stat, Option<Stamp>)) -> Result<Stat> {
         let (now, is_dir) = (Stamp::of(&stat), self.nodes.get(id)?.is_dir());
         match before {
             Some(before) if !is_dir && (before.size, before.mtime) != (now.size, now.mtime) => {
@@ -182,7 +209,7 @@ impl State {
             return Ok(false);
         }
         let reports_changes = match node.medium {
-            Medium::Local | Medium::Overlay => true,
+            Medium::Local | Medium::Overlay | Medium::Foreign => true,
             // Under a root file system it is fuse-overlayfs or an image, and no network's.
             Medium::Fuse => self.caching == Caching::Private,
             Medium::Constant | Medium::Remote | Medium::Generated => false,

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
@@ -12,6 +14,8 @@ use crate::nodes::{Name, NodeId};
 
 /// The most events taken in at once, so that a busy host cannot hold the server up for ever.
 const MAX_EVENTS: usize = 1 << 16;
+/// A header and the longest name.
+const LARGEST_EVENT: usize = 16 + 256;
 
 /// The watches of all servers in this process, which share one allowance.
 static WATCHES: AtomicUsize = AtomicUsize::new(0);
@@ -29,9 +33,23 @@ pub enum Event {
     Lost,
 }
 
-pub struct Watcher {
+/// The part of a [`Watcher`] that other threads may look at.
+pub struct Listener {
     /// Absent if the user has no inotify instance left.
     inotify: Option<OwnedFd>,
+    /// Events may have been read that the guest has not been warned of.
+    reading: AtomicBool,
+}
+
+impl Listener {
+    pub fn may_have_news(&self) -> bool {
+        let queued = |inotify| rustix::io::ioctl_fionread(inotify) != Ok(0);
+        self.inotify.as_ref().is_some_and(queued) || self.reading.load(SeqCst)
+    }
+}
+
+pub struct Watcher {
+    pub listener: Arc<Listener>,
     /// One file has one watch, but it can be a node in several exports.
     watches: HashMap<i32, Vec<NodeId>>,
     limit: usize,
@@ -42,15 +60,16 @@ impl Watcher {
         // Watches are counted by user. Leave half for the user's editor and other programs.
         let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").ok();
         let allowed = allowed.and_then(|text| text.trim().parse::<usize>().ok());
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
         Watcher {
-            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            listener: Arc::new(Listener { inotify, reading: AtomicBool::new(false) }),
             watches: HashMap::new(),
             limit: allowed.unwrap_or(1 << 17).min(1 << 19) / 2,
         }
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.inotify.as_ref().map(AsFd::as_fd)
+        self.listener.inotify.as_ref().map(AsFd::as_fd)
     }
 
     fn watch(&self, host: &Host, file: &dyn Object, directory: bool) -> Option<i32> {
@@ -85,7 +104,7 @@ impl Watcher {
 
     fn release_if_unused(&mut self, watch: i32) {
         if self.watches.get(&watch).is_none_or(Vec::is_empty)
-            && let Some(inotify) = &self.inotify
+            && let Some(inotify) = &self.listener.inotify
         {
             forget(&mut self.watches, watch);
             // This fails if the file was deleted, which ends the watch too.
@@ -100,13 +119,20 @@ impl Watcher {
         other != watch
     }
 
-    /// Takes every event that is queued.
+    pub fn all_passed_on(&self) {
+        self.listener.reading.store(false, SeqCst);
+    }
+
+    /// Takes every event that is queued. Call [`Self::all_passed_on`] after acting on them.
     pub fn events(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
-        let Some(inotify) = &self.inotify else { return events };
-        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let Some(inotify) = &self.listener.inotify else { return events };
+        self.listener.reading.store(true, SeqCst);
+        let mut buffer = [MaybeUninit::uninit(); 32 * LARGEST_EVENT];
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
+        let mut count = 0;
         while let Ok(event) = reader.next() {
+            count += 1;
             let (what, cookie) = (event.events(), event.cookie());
             if what.contains(ReadFlags::QUEUE_OVERFLOW) {
                 events.push(Event::Lost);
@@ -118,7 +144,14 @@ impl Watcher {
                 let changed = |&node| Event::Changed { node, name: name.clone(), what, cookie };
                 events.extend(nodes.iter().map(changed));
             }
-            if events.len() >= MAX_EVENTS && reader.is_buffer_empty() {
+            if !reader.is_buffer_empty() {
+                continue;
+            }
+            // So few events cannot have filled the buffer, so they were all.
+            if std::mem::take(&mut count) < 30 {
+                break;
+            }
+            if events.len() >= MAX_EVENTS {
                 events.push(Event::Lost);
                 break;
             }
@@ -140,8 +173,6 @@ fn forget(watches: &mut HashMap<i32, Vec<NodeId>>, watch: i32) -> Vec<NodeId> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
     use crate::backend::HostFile;
 

@@ -34,12 +34,13 @@ impl State {
         let id = request.header.node;
         let object = self.object(id)?;
         let stat = self.refresh(id, &object)?;
-        Ok(self.attribute_reply(id, &stat))
+        self.attribute_reply(id, &stat)
     }
 
-    fn attribute_reply(&mut self, id: NodeId, stat: &Stat) -> Answer {
-        let (attr_valid, attr) = (self.lease(id), self.attributes(stat));
-        Answer::of(&AttrOut { attr_valid, attr, ..Default::default() })
+    fn attribute_reply(&mut self, id: NodeId, stat: &Stat) -> Result<Answer> {
+        let object = self.object(id);
+        let attr = self.attributes(id, stat, || object?.xattr_names())?;
+        Ok(Answer::of(&AttrOut { attr_valid: self.lease(id), attr, ..Default::default() }))
     }
 
     pub(super) fn setattr(&mut self, mut request: Request<'_>) -> Result<Answer> {
@@ -61,7 +62,7 @@ impl State {
         if resizes {
             self.stop_writing(id);
         }
-        Ok(self.attribute_reply(id, &result?))
+        self.attribute_reply(id, &result?)
     }
 
     fn apply(&mut self, id: NodeId, new: &SetattrIn) -> Result<Shared> {

@@ -12,8 +12,8 @@ use super::attributes::drop_set_id_bits;
 use super::names::creator;
 use super::{Answer, Request};
 use crate::abi::{
-    self, CopyIn, CreateIn, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FallocateIn, FlushIn, FsyncIn,
-    LseekIn, OpenIn, OpenOut, Size, TransferIn, feature,
+    self, CopyIn, CreateIn, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FOPEN_LIGHT, FallocateIn, FlushIn,
+    FsyncIn, LseekIn, OpenIn, OpenOut, Size, TransferIn, feature,
 };
 use crate::backend::{Access, Durable, Medium, Shared, Update};
 use crate::coherence::Echo;
@@ -26,14 +26,6 @@ use crate::{Caching, Result};
 const MAX_HANDLES: usize = 1 << 20;
 /// The most that one request copies, so that others get their turn. The caller asks for the rest.
 const MAX_COPY: u64 = 64 << 20;
-
-fn access_of(flags: u32) -> Access {
-    match flags as i32 & libc::O_ACCMODE {
-        libc::O_RDONLY => Access::READ,
-        libc::O_WRONLY => Access::WRITE,
-        _ => Access::BOTH,
-    }
-}
 
 impl State {
     pub fn handle(&self, id: NodeId, handle: u64) -> Result<Handle> {
@@ -49,20 +41,25 @@ impl State {
         self.opened(id, access)
     }
 
-    pub(super) fn check_handle_room(&self) -> Result<()> {
+    pub fn check_handle_room(&self) -> Result<()> {
         if self.handles.len() < MAX_HANDLES { Ok(()) } else { Err(Errno::NFILE) }
     }
 
     pub(super) fn add_handle(&mut self, id: NodeId, access: Access) -> Result<u64> {
+        self.last_handle += 1;
+        self.insert_handle(id, self.last_handle, access)?;
+        Ok(self.last_handle)
+    }
+
+    pub fn insert_handle(&mut self, id: NodeId, handle: u64, access: Access) -> Result<()> {
         let node = self.nodes.get_mut(id)?;
         if !node.is_dir() {
             node.readers += u32::from(access.read);
             node.writers += u32::from(access.write);
         }
         self.rerank(id);
-        self.last_handle += 1;
-        self.handles.insert(self.last_handle, Handle { node: id, access });
-        Ok(self.last_handle)
+        self.handles.insert(handle, Handle { node: id, access });
+        Ok(())
     }
 
     pub fn close_handle(&mut self, handle: u64) {
@@ -80,21 +77,25 @@ impl State {
 
     /// Closes the host's file for writing once the guest has, so that the host's watchers hear of
     /// it and the file can be executed.
-    pub(super) fn stop_writing(&mut self, id: NodeId) {
+    pub fn stop_writing(&mut self, id: NodeId) {
         let Some(node) = self.nodes.get_mut(id).ok().filter(|node| node.writers == 0) else {
             return;
         };
         node.newborn = false;
+        let needs_descriptor = node.is_open() || node.names.is_empty() || id == node.export;
         let writer = self.descriptors.get(Key::Node(id)).filter(|held| held.access().write);
-        let Some(Ok(object)) = writer.map(|writer| writer.open(Access::NONE)) else { return };
-        self.hold(id, object.clone());
+        match writer.map(|writer| needs_descriptor.then(|| writer.open(Access::NONE))) {
+            Some(Some(Ok(object))) => self.hold(id, object),
+            Some(None) => self.descriptors.remove(Key::Node(id)),
+            _ => return,
+        }
         self.hear_except(vec![Echo::Closed(id)]);
         // The next request on this node meets any error again.
-        let _ = self.refresh(id, &object);
+        let _ = self.glance(id);
     }
 
     fn open_reply(&mut self, id: NodeId, open_flags: u32) -> Result<OpenOut> {
-        let access = access_of(open_flags);
+        let access = Access::of(open_flags);
         // The guest's cache would split an append at a page's end, and file it at an offset that
         // another appender may have taken. But past the cache, it misses that set-id bits go.
         let node = self.nodes.get(id)?;
@@ -106,7 +107,8 @@ impl State {
             && (!access.read || self.has_feature(feature::DIRECT_IO_ALLOW_MMAP));
         let direct = appends || node.medium == Medium::Generated;
         let flags = if direct { FOPEN_DIRECT_IO } else { 0 }
-            | if self.is_cached_right(id) { FOPEN_KEEP_CACHE } else { 0 };
+            | if self.is_cached_right(id) { FOPEN_KEEP_CACHE } else { 0 }
+            | if access.write && self.journal.ring.is_some() { FOPEN_LIGHT } else { 0 };
         let handle = self.add_handle(id, access)?;
         self.poll_if_unwatched(id);
         Ok(OpenOut { handle, flags, backing_id: 0 })
@@ -115,7 +117,7 @@ impl State {
     pub(super) fn open(&mut self, mut request: Request<'_>) -> Result<Answer> {
         let (id, OpenIn { flags, .. }) = (request.header.node, request.input.read()?);
         self.check_handle_room()?;
-        let object = self.opened(id, access_of(flags))?;
+        let object = self.opened(id, Access::of(flags))?;
         self.refresh(id, &object)?;
         Ok(Answer::of(&self.open_reply(id, flags)?))
     }
@@ -142,7 +144,8 @@ impl State {
             Some(name) => self.nodes.link(dir, name, id)?,
             None => self.nodes.get_mut(id)?.deleted = true,
         }
-        self.nodes.get_mut(id)?.newborn = true;
+        let node = self.nodes.get_mut(id)?;
+        (node.newborn, node.copied_up) = (true, true);
         let opened = self.open_reply(id, flags)?;
         self.hold(id, object.clone());
         self.hear_except(
@@ -233,6 +236,7 @@ impl State {
 
     pub(super) fn fsync(&mut self, mut request: Request<'_>) -> Result<Answer> {
         let (id, FsyncIn { handle, flags, .. }) = (request.header.node, request.input.read()?);
+        self.journal.report_loss()?;
         let access = self.handle(id, handle)?.access;
         let object = match self.nodes.get(id)?.is_dir() {
             true => self.directory(id)?.open(Access::READ)?,
@@ -245,6 +249,7 @@ impl State {
 
     /// Syncs the file systems of every export that the guest has written to.
     pub(super) fn syncfs(&mut self, request: Request<'_>) -> Result<Answer> {
+        self.journal.report_loss()?;
         let sync = |object: &Shared| object.open(Access::READ)?.sync(Durable::FileSystem);
         let mounts = self.nodes.iter().filter(|(id, node)| {
             let parent = node.parent().and_then(|parent| self.nodes.get(parent).ok());

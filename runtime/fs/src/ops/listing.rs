@@ -13,8 +13,10 @@ use crate::nodes::{Name, NodeId, ROOT};
 use crate::state::State;
 
 const LARGEST_REPLY: usize = 128 << 10;
-/// An entry with attributes is about this many times the size of the host's bare one.
-const PLUS_FACTOR: usize = 4;
+const _: () = assert!(
+    size_of::<EntryOut>() + size_of::<Dirent>() + abi::NAME_MAX < abi::LISTING_SLACK,
+    "a reply that is cut short must not look like the last"
+);
 
 impl State {
     pub(super) fn opendir(&mut self, request: Request<'_>) -> Result<Answer> {
@@ -36,6 +38,7 @@ impl State {
         self.handle(id, handle)?;
         let dir = self.directory(id)?;
         let room = (size as usize).min(request.output.len()).min(LARGEST_REPLY);
+        let fixed = size_of::<Dirent>() + if plus { size_of::<EntryOut>() } else { 0 };
         let entries = if id == ROOT {
             self.export_entries(offset)
         } else {
@@ -43,11 +46,10 @@ impl State {
             let key = Key::Listing(handle);
             let listing = self.descriptors.get(key).map_or_else(|| dir.open(Access::READ), Ok)?;
             self.descriptors.put(key, listing.clone(), Rank::Busy);
-            listing.list(offset, if plus { room / PLUS_FACTOR } else { room })?
+            listing.list(offset, room / (fixed + 8) + 1)?
         };
 
         let mut reply = Vec::new();
-        let fixed = size_of::<Dirent>() + if plus { size_of::<EntryOut>() } else { 0 };
         for entry in entries {
             let name = entry.name.to_bytes();
             if reply.len() + fixed + name.len().next_multiple_of(8) > room {
@@ -57,8 +59,10 @@ impl State {
             let mut ino = self.listed_inode(id, &entry)?;
             if plus {
                 // An entry without a node leaves the guest to look it up, and to see any error.
-                let found =
-                    Name::new(&entry.name).and_then(|name| self.find_entry(id, &dir, &name));
+                let found = Name::new(&entry.name).and_then(|name| match entry.kind {
+                    FileType::Directory => self.find_entry(id, &dir, &name),
+                    _ => self.list_entry(id, &dir, &name),
+                });
                 ino = found.map_or(ino, |found| found.attr.ino);
                 reply.extend(found.unwrap_or_default().as_bytes());
             }
@@ -74,8 +78,16 @@ impl State {
     }
 
     fn listed_inode(&mut self, dir: NodeId, entry: &Entry) -> Result<u64> {
+        let known = match entry.name.to_bytes() {
+            b"." => Some(dir),
+            b".." => self.nodes.get(dir)?.parent(),
+            _ => Name::new(&entry.name).ok().and_then(|name| self.nodes.child(dir, &name)),
+        };
         let identity = Identity { inode: entry.inode, ..self.nodes.get(dir)?.identity };
-        Ok(self.nodes.inode_number(identity))
+        match known {
+            Some(id) => self.nodes.inode_number(id),
+            None => Ok(self.nodes.numbering.number(identity)),
+        }
     }
 
     /// The exports in the order of their node ids, which serve as offsets.

@@ -9,6 +9,7 @@ mod xattrs;
 use rustix::io::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
+pub use self::xattrs::shown_xattrs;
 use crate::abi::{self, BatchForgetIn, ForgetOne, InHeader, InitIn, InitOut, feature, op};
 use crate::buffers::Buffers;
 use crate::state::State;
@@ -40,6 +41,7 @@ impl Answer {
 impl State {
     pub fn serve(&mut self, mut request: Request<'_>) -> Result<Answer> {
         let InHeader { opcode, node, .. } = request.header;
+        self.drain_journal();
         match opcode {
             op::INIT => return self.init(request),
             _ if self.features.is_none() => return Err(Errno::PROTO),
@@ -57,7 +59,15 @@ impl State {
             _ => {
                 // The host may have moved something out of an export since the last request.
                 self.hear();
-                return self.serve_file(request);
+                let answer = self.serve_file(request);
+                // What the guest learns of one file must not be newer than its cache of another.
+                let learns =
+                    matches!(opcode, op::LOOKUP | op::GETATTR | op::READ | op::READDIRPLUS);
+                if learns && self.caching == Caching::Shared {
+                    self.hear();
+                }
+                self.keep_journal_awake();
+                return answer;
             }
         }
         Ok(Answer::EMPTY)
@@ -141,8 +151,13 @@ impl State {
             0 => feature::AUTO_INVAL_DATA,
             _ => feature::HOST_CHANGES | feature::CACHE_SYMLINKS,
         };
-        let features = offered & wanted;
         self.end_session();
+        let journal = feature::JOURNAL | feature::HOST_CHANGES;
+        if offered & journal == journal && self.open_journal(request.input.read()?) {
+            // Such a peer spins for a reply, which is quicker than being interrupted for it.
+            wanted = wanted & !feature::ASYNC_READ | feature::JOURNAL;
+        }
+        let features = offered & wanted;
         self.features = Some(features);
         Ok(Answer::of(&InitOut {
             major: abi::MAJOR,
@@ -175,6 +190,7 @@ impl State {
         }
         let parked = self.parking.park(request.header.unique);
         self.coherence.channel.poll(parked, request.output.len(), &self.parking)?;
+        self.show_lag();
         Ok(Answer::Parked(parked.ticket))
     }
 }

@@ -6,8 +6,8 @@ use rustix::io::Errno;
 
 use super::{Answer, Request};
 use crate::Result;
-use crate::abi::{self, EntryOut, InHeader, MkdirIn, MknodIn, Rename2In, op, stale};
-use crate::backend::{Creator, NewFile, Shared};
+use crate::abi::{self, EntryOut, InHeader, MkdirIn, MknodIn, Rename2In, op, stale, traits};
+use crate::backend::{Creator, NewFile, Shared, Stat};
 use crate::coherence::{CONTENTS, Change, Echo};
 use crate::descriptors::Key;
 use crate::nodes::{Name, NodeId, ROOT};
@@ -45,13 +45,44 @@ impl State {
             let object = self.object(id)?;
             return self.entry(dir, id, &object);
         }
-        let object = parent.lookup(name)?;
-        let id = self.enter(dir, name, &object)?;
+        // The descriptor is kept, so that the file can be opened even if the host replaces it.
+        let (object, stat) = parent.lookup(name)?;
+        let id = self.enter(dir, name, &stat, Some(&object))?;
+        if self.is_plain(dir, &stat) {
+            return self.plain_entry(dir, id, stat, || object.xattr_names());
+        }
         self.entry(dir, id, &object)
     }
 
+    /// [`Self::find_entry`] for a file that is not likely to be opened next.
+    pub(super) fn list_entry(
+        &mut self,
+        dir: NodeId,
+        parent: &Shared,
+        name: &Name,
+    ) -> Result<EntryOut> {
+        let stat = if dir == ROOT { None } else { Some(parent.peek(name)?) };
+        let Some(stat) = stat.filter(|stat| self.is_plain(dir, stat)) else {
+            return self.find_entry(dir, parent, name);
+        };
+        let id = self.enter(dir, name, &stat, None)?;
+        self.plain_entry(dir, id, stat, || parent.peek_xattr_names(name))
+    }
+
+    fn plain_entry(
+        &mut self,
+        dir: NodeId,
+        id: NodeId,
+        stat: Stat,
+        xattr_names: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<EntryOut> {
+        let before = self.nodes.update(id, &stat)?;
+        self.compare(id, (stat, before))?;
+        self.entry_of(dir, id, &stat, xattr_names)
+    }
+
     /// A directory in which the guest may make a name.
-    pub(super) fn directory_to_extend(&mut self, dir: NodeId) -> Result<Shared> {
+    pub fn directory_to_extend(&mut self, dir: NodeId) -> Result<Shared> {
         self.check_writable(dir)?;
         self.check_room()?;
         self.directory(dir)
@@ -84,7 +115,14 @@ impl State {
         parent.make(name, file, by)?;
         self.nodes.unlink(dir, name);
         self.hear_except(vec![Echo::Name(dir, name, ReadFlags::CREATE)]);
-        Ok(Answer::of(&self.find_entry(dir, &parent, name)?))
+        let mut entry = self.find_entry(dir, &parent, name)?;
+        if matches!(file, NewFile::Directory)
+            && entry.attr.flags & traits::STEADY != 0
+            && self.directory(entry.node).is_ok_and(|made| self.is_known_empty(entry.node, &made))
+        {
+            entry.attr.flags |= traits::EMPTY;
+        }
+        Ok(Answer::of(&entry))
     }
 
     pub(super) fn link(&mut self, mut request: Request<'_>) -> Result<Answer> {
@@ -100,7 +138,7 @@ impl State {
         Ok(Answer::of(&self.entry(dir, id, &object)?))
     }
 
-    fn check_same_export(&self, one: NodeId, other: NodeId) -> Result<()> {
+    pub fn check_same_export(&self, one: NodeId, other: NodeId) -> Result<()> {
         let same = self.nodes.get(one)?.export == self.nodes.get(other)?.export;
         if same { Ok(()) } else { Err(Errno::XDEV) }
     }
@@ -205,7 +243,7 @@ impl State {
     /// The guest moves its cached entry along, lease and all. That is wrong if the host got in
     /// between, or if the new directory is not watched.
     fn confirm_move(&mut self, dir: NodeId, name: &Name, id: Option<NodeId>) {
-        let found = self.directory(dir).and_then(|dir| dir.lookup(name)?.stat());
+        let found = self.directory(dir).and_then(|dir| Ok(dir.lookup(name)?.1));
         let node = id.and_then(|id| self.nodes.get(id).ok());
         if !node.zip(found.ok()).is_some_and(|(node, stat)| node.is(&stat)) {
             self.name_changed(dir, name, ReadFlags::empty(), 0);

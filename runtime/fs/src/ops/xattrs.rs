@@ -19,6 +19,8 @@ use crate::state::State;
 
 const DISGUISE: &[u8] = b"user.pvisor.";
 const TRUSTED: &[u8] = b"trusted.";
+/// Means nothing in the guest, and hiding it leaves most files with no attribute to ask for.
+const HOST_LABEL: &[u8] = b"security.selinux";
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 const WRITABLE: [&[u8]; 3] = [ACCESS_ACL, b"system.posix_acl_default", b"security.capability"];
 const MAX_VALUE: u32 = 65536;
@@ -34,11 +36,22 @@ fn host_name(name: &CStr, writing: bool) -> Result<CString> {
         }
         // Else any user in the guest could forge a trusted attribute.
         bytes if is_disguised(bytes) => Err(if writing { Errno::PERM } else { Errno::NODATA }),
+        HOST_LABEL if !writing => Err(Errno::NODATA),
         bytes if !writing || bytes.starts_with(b"user.") || WRITABLE.contains(&bytes) => {
             Ok(name.to_owned())
         }
         _ => Err(Errno::OPNOTSUPP),
     }
+}
+
+/// The guest's view of a list of the host's names, each followed by a NUL.
+pub fn shown_xattrs(names: &[u8]) -> Vec<u8> {
+    names
+        .split_inclusive(|byte| *byte == 0)
+        .filter(|name| !name.starts_with(TRUSTED) && name.strip_suffix(&[0]) != Some(HOST_LABEL))
+        .flat_map(|name| if is_disguised(name) { &name[DISGUISE.len()..] } else { name })
+        .copied()
+        .collect()
 }
 
 /// A request with no room asks for the size.
@@ -64,11 +77,7 @@ impl State {
     pub(super) fn listxattr(&mut self, mut request: Request<'_>) -> Result<Answer> {
         let room = request.input.read::<Size>()?.size;
         let names = self.object(request.header.node)?.xattr_names()?;
-        let shown = names
-            .split_inclusive(|byte| *byte == 0)
-            .filter(|name| !name.starts_with(TRUSTED))
-            .flat_map(|name| if is_disguised(name) { &name[DISGUISE.len()..] } else { name });
-        sized_reply(shown.copied().collect(), room)
+        sized_reply(shown_xattrs(&names), room)
     }
 
     pub(super) fn setxattr(&mut self, mut request: Request<'_>) -> Result<Answer> {

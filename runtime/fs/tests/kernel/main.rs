@@ -1,5 +1,6 @@
 //! Tests of the server with the patched guest kernel, in a real VM.
 
+mod ahead;
 #[allow(dead_code)]
 #[path = "../../../vmm/tests/guest/guest.rs"]
 mod guest;
@@ -72,6 +73,12 @@ impl Machine {
         assert_eq!(next(&mut lines, 1), ["ready"]);
         lines
     }
+}
+
+fn enter_private_mounts() {
+    // SAFETY: the descriptor table stays shared with the other threads.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }.unwrap();
+    output(Command::new("mount").args(["--make-rprivate", "/"]));
 }
 
 fn next(lines: &mut Lines<BufReader<UnixStream>>, count: usize) -> Vec<String> {
@@ -198,9 +205,7 @@ fn lost_events_drop_the_caches_and_keep_the_mounts() {
 
 #[test]
 fn an_unwatched_file_system_is_fresh_after_sync() {
-    // SAFETY: the descriptor table stays shared with the other threads.
-    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }.unwrap();
-    output(Command::new("mount").args(["--make-rprivate", "/"]));
+    enter_private_mounts();
     let vm = Machine::boot(Caching::Shared);
     vm.on_host("mkdir real remote; echo old >real/f");
     let remote = Arc::new(Server::new(Caching::Shared, 100).unwrap());

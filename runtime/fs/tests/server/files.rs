@@ -123,7 +123,7 @@ fn an_open_file_is_kept_when_unlinked_or_else_the_unlink_fails() {
     };
     fs.sh("seq 100 200 | xargs touch");
 
-    assert_eq!((refusal, kept.len()), (Some(Errno::NFILE), 6));
+    assert_eq!((refusal, kept.len()), (Some(Errno::NFILE), 5));
     for (n, file) in kept.iter().enumerate() {
         assert_eq!(std::io::read_to_string(file).unwrap(), n.to_string());
     }

@@ -8,6 +8,7 @@ mod changes;
 mod client;
 mod files;
 mod hostile;
+mod journal;
 mod locks;
 mod mounted;
 mod owners;

@@ -33,6 +33,12 @@ pub struct Export {
 impl Drop for Export {
     fn drop(&mut self) {
         self.server.unexport(&self.name);
+        if let lost @ 1.. = self.server.counters().lost {
+            log::warn(format_args!(
+                "{lost} of the guest's changes to its root file system failed on the host after \
+                 they had returned; check the host's free space and quotas"
+            ));
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! Everything else happens on the device's own thread.
 
 pub mod buffers;
+mod order;
 mod poller;
 mod ring;
 #[cfg(test)]

@@ -13,6 +13,7 @@ use vm_memory::{Bytes, VolatileSlice};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::Fault;
+use super::order::Order;
 use crate::stop::signal;
 
 /// QEMU's virtio-mmio offers this size for every ring, whatever the device asks for.
@@ -77,11 +78,12 @@ pub struct Ring {
     published: u16,
     interrupt: Option<Arc<EventFd>>,
     interrupts: Arc<AtomicU64>,
+    order: Order,
 }
 
 impl Ring {
-    pub(super) fn new(interrupts: Arc<AtomicU64>) -> Self {
-        Self { interrupts, ..Self::default() }
+    pub(super) fn new(interrupts: Arc<AtomicU64>, order: Order) -> Self {
+        Self { interrupts, order, ..Self::default() }
     }
 
     pub(super) fn start(
@@ -131,6 +133,11 @@ impl Ring {
         self.features
     }
 
+    /// Whether a chain waits. Unlike [`Self::pop`], this does not ask the driver for a kick.
+    pub fn is_waiting(&self, ram: &GuestRam) -> bool {
+        self.queue.avail_idx(ram, Ordering::Acquire).is_ok_and(|i| i.0 != self.queue.next_avail())
+    }
+
     /// Takes the next chain. If there is none, the driver is asked to kick when it adds one.
     pub fn pop<'m>(&mut self, ram: &'m GuestRam, chain: &mut Chain<'m>) -> Result<bool, Fault> {
         if !self.is_started() {
@@ -160,6 +167,7 @@ impl Ring {
             chain.spans.push(span);
             complete = !descriptor.has_next();
         }
+        self.order.taken();
         if complete { Ok(true) } else { Err(Fault::Guest("sent a broken or endless chain")) }
     }
 
@@ -183,6 +191,7 @@ impl Ring {
         if old == new || !self.is_started() {
             return Ok(());
         }
+        self.order.showing();
         self.published = new;
         ram.slice(self.queue.used_ring() + 2, 2)?.store(new, 0, Ordering::Release)?;
         // Either the driver sees the new index before it sleeps, or we see that it wants waking.

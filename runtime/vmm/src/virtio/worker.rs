@@ -9,6 +9,7 @@ use pvisor_memory::GuestRam;
 use vmm_sys_util::epoll::EpollEvent;
 use vmm_sys_util::eventfd::EventFd;
 
+use super::order::Order;
 use super::poller::{KICK, WAKE};
 use super::{Device, Fault, Poller, Ring, RingSetup, Spec};
 use crate::error::Context;
@@ -176,7 +177,8 @@ impl Workers {
     pub fn add(&mut self, poller: Poller, device: impl Device + 'static) -> Result<(), Error> {
         poller.add_event(self.machine.stop.event(), WAKE).to("set up a device's event loop")?;
         let (spec, interrupts) = (device.spec(), Arc::<AtomicU64>::default());
-        let rings = spec.ring_sizes.iter().map(|_| Ring::new(interrupts.clone())).collect();
+        let ring = |i| Ring::new(interrupts.clone(), Order::of(&spec.kind, i, &self.machine.files));
+        let rings = (0..spec.ring_sizes.len()).map(ring).collect();
         self.workers.push(Arc::new(Worker {
             spec,
             state: Mutex::new(State { device: Box::new(device), rings, halted: false }),

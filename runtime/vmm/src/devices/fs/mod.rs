@@ -1,23 +1,29 @@
 //! virtio-fs: carries FUSE requests to a [`Server`], and keeps the chains of those that it parks.
 
+mod spin;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pvisor_fs::{Outcome, Server, Ticket};
+use pvisor_fs::{Memory, Outcome, Server, Ticket};
 use pvisor_memory::GuestRam;
+use vm_memory::VolatileSlice;
 use vmm_sys_util::epoll::EventSet;
 
-use crate::Error;
+use self::spin::Spin;
 use crate::error::Context;
 use crate::virtio::{
     BUDGET, Chain, Device, Fault, Kind, MAX_RING_SIZE, Poller, Ring, Span, Spec, buffers,
 };
+use crate::{Engine, Error};
 
 /// The size of `tag` in `struct virtio_fs_config`.
 pub const MAX_TAG_LEN: usize = 36;
 /// The high-priority ring, then the request ring. Linux keeps a request to fewer pages than the
 /// ring has entries, and 1 MiB is 256 pages.
 pub const RING_SIZES: [u16; 2] = [128, 512];
+/// About how many times slower than the host an emulated guest computes.
+const EMULATION_SLOWDOWN: u32 = 8;
 
 /// A request that the server will answer later.
 struct Parked {
@@ -26,17 +32,40 @@ struct Parked {
     reply: Vec<Span>,
 }
 
+struct Ram(Arc<GuestRam>);
+
+impl Memory for Ram {
+    fn slice(&self, address: u64, len: u64) -> Option<VolatileSlice<'_>> {
+        self.0.slice(address, len).ok()
+    }
+}
+
 pub struct Fs {
     tag: String,
     server: Arc<Server>,
     parked: HashMap<Ticket, Parked>,
     replies_waiting: bool,
+    spin: Spin,
 }
 
 impl Fs {
-    pub fn new(poller: &Poller, tag: &str, server: Arc<Server>) -> Result<Self, Error> {
+    pub fn new(
+        poller: &Poller,
+        tag: &str,
+        server: Arc<Server>,
+        ram: &Arc<GuestRam>,
+        engine: &Engine,
+    ) -> Result<Self, Error> {
         poller.add(&server.wakeup_fd(), EventSet::IN, 0).to("watch the file server")?;
-        Ok(Self { tag: tag.to_owned(), server, parked: HashMap::new(), replies_waiting: false })
+        server.use_memory(Arc::new(Ram(ram.clone())));
+        let spin = Spin::new(if matches!(engine, Engine::Kvm) { 1 } else { EMULATION_SLOWDOWN });
+        Ok(Self {
+            tag: tag.to_owned(),
+            server,
+            parked: HashMap::new(),
+            replies_waiting: false,
+            spin,
+        })
     }
 
     fn serve(&mut self, index: usize, ring: &mut Ring, ram: &GuestRam) -> Result<bool, Fault> {
@@ -50,6 +79,9 @@ impl Fs {
                     ring.push(ram, chain.head, written)?;
                     // The next request may be slow, and must not hold this reply back.
                     ring.flush(ram)?;
+                    if written > 0 {
+                        self.spin.until(|| ring.is_waiting(ram));
+                    }
                 }
                 Outcome::Parked(_) if self.parked.len() >= MAX_RING_SIZE.into() => {
                     return Err(Fault::Guest("has more requests waiting than a ring holds"));
@@ -92,6 +124,7 @@ impl Device for Fs {
         if std::mem::take(&mut self.replies_waiting) {
             self.deliver_replies(rings, ram)?;
         }
+        self.server.drain();
         let mut more = false;
         for (index, ring) in rings.iter_mut().enumerate() {
             more |= self.serve(index, ring, ram)?;
@@ -101,5 +134,6 @@ impl Device for Fs {
 
     fn reset(&mut self) {
         self.parked.clear();
+        self.server.close_journal();
     }
 }
