@@ -18,12 +18,25 @@ pub struct Benchmark {
     pub peers: fn(&Host) -> Vec<Peer<'_>>,
 }
 
-/// A bound on one of pvisor's metrics or, with `versus`, on its ratio to that peer's.
+/// A bound on one of pvisor's metrics, or on how it compares.
 #[derive(Clone, Copy, Serialize)]
 pub struct Target {
     pub metric: &'static str,
-    pub versus: Option<&'static str>,
+    pub versus: Versus,
     pub bound: Bound,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(untagged)]
+pub enum Versus {
+    Nothing,
+    /// The ratio to this peer's reading.
+    Peer(&'static str),
+    /// pvisor's excess over the peer `over`, as a fraction of the excess of the peer `of`.
+    Excess {
+        of: &'static str,
+        over: &'static str,
+    },
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -47,11 +60,18 @@ pub struct Reading {
     pub metric: String,
     pub unit: &'static str,
     pub value: f64,
+    /// Whether the table leaves it out unless asked.
+    #[serde(skip)]
+    pub detail: bool,
 }
 
 impl Reading {
     pub fn new(metric: &str, value: f64, unit: &'static str) -> Self {
-        Self { metric: metric.to_owned(), unit, value }
+        Self { metric: metric.to_owned(), unit, value, detail: false }
+    }
+
+    pub fn detail(metric: &str, count: u64) -> Self {
+        Self { detail: true, ..Self::new(metric, count as f64, "") }
     }
 
     pub fn time(metric: &str, time: Duration) -> Self {

@@ -12,18 +12,26 @@ use serde::Serialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::files::Stage;
 use crate::oci::Runtime;
 use crate::process::{Process, output_of};
+use crate::qemu::Emulator;
 use crate::{Options, qemu, workload};
 
 pub struct Host {
     pub pvisor: Runtime,
+    /// The same, with the memory of the file benchmarks.
+    pub pvisor_for_files: Runtime,
     pub runc: Runtime,
+    /// Present if QEMU must emulate, as pvisor does.
+    pub emulator: Option<Emulator>,
+    pub stage: Stage,
     pub kernel: PathBuf,
     pub rootfs: PathBuf,
     pub vcpus: u32,
     pub memory_mib: u64,
     pub cgroup_parent: String,
+    engine: Option<String>,
     names_given: Cell<u32>,
     directory: TempDir,
 }
@@ -41,23 +49,32 @@ impl Host {
         workload::install(&rootfs)?;
 
         // The lab reaches the host's files slowly, and that is no part of what is measured.
-        let [pvisor, kernel, config] =
-            ["pvisor", "vmlinux", "config.toml"].map(|name| directory.path().join(name));
+        let [pvisor, kernel] = ["pvisor", "vmlinux"].map(|name| directory.path().join(name));
         fs::copy(find(&options.pvisor)?, &pvisor)?;
         fs::copy(find(&options.kernel)?, &kernel)?;
         let Options { vcpus, memory_mib, allow_emulation, .. } = *options;
-        let settings = format!(
-            "kernel = {}\nvcpus = {vcpus}\nmemory = \"{memory_mib}MiB\"\n\
-             allow_emulation = {allow_emulation}\n",
-            serde_json::to_string(&kernel)?
-        );
-        fs::write(&config, settings)?;
-        // Pages not yet written back would count as private memory of whoever maps them.
-        rustix::fs::syncfs(fs::File::open(&pvisor)?)?;
+        let with_memory = |mib: u64| {
+            let config = directory.path().join(format!("{mib}.toml"));
+            let settings = format!(
+                "kernel = {}\nvcpus = {vcpus}\nmemory = \"{mib}MiB\"\n\
+                 allow_emulation = {allow_emulation}\n",
+                serde_json::to_string(&kernel)?
+            );
+            fs::write(&config, settings)?;
+            anyhow::Ok(Runtime::pvisor(pvisor.clone(), config))
+        };
+        let pvisor_for_files = with_memory(options.files.files_memory_mib)?;
+        let pvisor = with_memory(memory_mib)?;
+        let engine = engine_of(&pvisor);
+        let emulated = allow_emulation && engine.as_deref() != Some("kvm");
 
-        Ok(Self {
-            pvisor: Runtime::pvisor(pvisor, config),
+        let host = Self {
+            pvisor,
+            pvisor_for_files,
             runc: Runtime::runc(),
+            emulator: emulated.then(Emulator::calibrate),
+            engine,
+            stage: Stage::new(options.files.clone()),
             kernel,
             rootfs,
             vcpus,
@@ -65,7 +82,15 @@ impl Host {
             cgroup_parent,
             names_given: Cell::new(0),
             directory,
-        })
+        };
+        // Pages not yet written back would count as private memory of whoever maps them.
+        host.flush()?;
+        Ok(host)
+    }
+
+    /// Writes back the file system of the scratch directories.
+    pub fn flush(&self) -> Result<()> {
+        Ok(rustix::fs::syncfs(fs::File::open(&self.directory)?)?)
     }
 
     /// A name that nothing else in this run has.
@@ -84,39 +109,47 @@ impl Host {
         let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
         let model = cpuinfo.lines().find_map(|l| l.strip_prefix("model name")?.split_once(": "));
         Ok(Setting {
-            engine: self.engine(),
-            emulated_lab: env::var("PVISOR_LAB").is_ok_and(|lab| lab == "emulated"),
+            engine: self.engine.clone(),
+            qemu_accelerator: if self.emulator.is_some() { "tcg" } else { "kvm" },
+            emulated_lab: in_emulated_lab(),
             cpu: model.map_or("unknown", |(_, name)| name).to_owned(),
             cpus: std::thread::available_parallelism()?.get(),
             host_kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned(),
             guest_vcpus: self.vcpus,
             guest_memory_mib: self.memory_mib,
+            files_guest_memory_mib: self.stage.options.files_memory_mib,
             versions: [self.pvisor.command(), self.runc.command(), Command::new(qemu::PROGRAM)]
                 .into_iter()
                 .filter_map(version)
                 .collect(),
         })
     }
+}
 
-    /// The exit status is ignored: doctor also fails for things that no benchmark needs.
-    fn engine(&self) -> Option<String> {
-        let mut doctor = Process::spawn(self.pvisor.command().args(["doctor", "--json"])).ok()?;
-        let mut json = String::new();
-        doctor.read_to_string(&mut json).ok()?;
-        Some(serde_json::from_str::<Value>(&json).ok()?["engine"].as_str()?.to_owned())
-    }
+/// The exit status is ignored: doctor also fails for things that no benchmark needs.
+fn engine_of(pvisor: &Runtime) -> Option<String> {
+    let mut doctor = Process::spawn(pvisor.command().args(["doctor", "--json"])).ok()?;
+    let mut json = String::new();
+    doctor.read_to_string(&mut json).ok()?;
+    Some(serde_json::from_str::<Value>(&json).ok()?["engine"].as_str()?.to_owned())
+}
+
+pub fn in_emulated_lab() -> bool {
+    env::var("PVISOR_LAB").is_ok_and(|lab| lab == "emulated")
 }
 
 /// Where the figures were taken.
 #[derive(Serialize)]
 pub struct Setting {
     engine: Option<String>,
+    qemu_accelerator: &'static str,
     emulated_lab: bool,
     cpu: String,
     cpus: usize,
     host_kernel: String,
     guest_vcpus: u32,
     guest_memory_mib: u64,
+    files_guest_memory_mib: u64,
     versions: Vec<String>,
 }
 
@@ -127,7 +160,12 @@ impl Display for Setting {
             writeln!(f, "          This is the emulated lab. No figure is a hardware figure.")?;
         }
         writeln!(f, "Engine:   {}", self.engine.as_deref().unwrap_or("none; run pvisor doctor"))?;
-        writeln!(f, "Guests:   {} vCPUs, {} MiB", self.guest_vcpus, self.guest_memory_mib)?;
+        writeln!(f, "QEMU:     -accel {}", self.qemu_accelerator)?;
+        writeln!(
+            f,
+            "Guests:   {} vCPUs, {} MiB; {} MiB in the file benchmarks",
+            self.guest_vcpus, self.guest_memory_mib, self.files_guest_memory_mib
+        )?;
         write!(f, "Versions: {}", self.versions.join("; "))
     }
 }

@@ -1,6 +1,8 @@
 //! The harness behind `make bench`. See docs/testing.md.
 
 mod benchmarks;
+mod chart;
+mod files;
 mod harness;
 mod host;
 mod network;
@@ -13,6 +15,7 @@ mod stats;
 mod stream;
 mod workload;
 
+use std::env;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -20,12 +23,15 @@ use anyhow::Result;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
+use crate::chart::Chart;
+use crate::files::FileOptions;
 use crate::host::Host;
 use crate::report::Report;
 
 /// Measures pvisor against its peers. Run it under tests/engines, as `make bench` does.
 ///
 /// Exits with 1 if a run failed or gave a wrong result. A missed target is only reported.
+/// `pvisor-bench chart REPORT...` draws the results of the file benchmarks.
 #[derive(Parser)]
 pub struct Options {
     /// The benchmarks to run [default: all]
@@ -58,14 +64,23 @@ pub struct Options {
     /// The memory of every guest
     #[arg(long, default_value_t = 512)]
     memory_mib: u64,
-    /// Let pvisor use the emulated engine where KVM does not work
+    /// Where KVM does not work, let pvisor use the emulated engine, and QEMU emulate likewise
     #[arg(long)]
     allow_emulation: bool,
+    /// Also print pvisor's counters, such as requests by opcode. The JSON report always has them
+    #[arg(long)]
+    counters: bool,
+    #[command(flatten)]
+    files: FileOptions,
 }
 
 fn main() -> Result<ExitCode> {
     if let Some(result) = workload::run_if_asked() {
         return result.map(|()| ExitCode::SUCCESS);
+    }
+    if env::args_os().nth(1).is_some_and(|word| word == "chart") {
+        print!("{}", Chart::parse_from(env::args_os().skip(1)).draw()?);
+        return Ok(ExitCode::SUCCESS);
     }
     let options = Options::parse();
     let host = Host::prepare(&options)?;
@@ -80,7 +95,10 @@ fn main() -> Result<ExitCode> {
         peers.retain(|p| options.peers.is_empty() || options.peers.iter().any(|n| n == p.name));
         let rounds = options.rounds.unwrap_or(benchmark.rounds);
         let runs = harness::interleave(benchmark.name, peers, options.warm_up, rounds);
-        println!("{}", report.add(benchmark, runs));
+        match report.add(benchmark, runs) {
+            outcome if options.counters => println!("{outcome:#}"),
+            outcome => println!("{outcome}"),
+        }
         // Saved each time, so that an interrupt loses only the benchmark under way.
         report.save()?;
     }

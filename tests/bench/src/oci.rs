@@ -103,6 +103,14 @@ impl<'a> Container<'a> {
         Ok(Self { runtime, id, bundle })
     }
 
+    /// Changes the bundle's config.json.
+    pub fn configure(&self, change: impl FnOnce(&mut Value)) -> Result<()> {
+        let path = self.bundle.path().join("config.json");
+        let mut config = serde_json::from_slice(&fs::read(&path)?)?;
+        change(&mut config);
+        Ok(fs::write(path, config.to_string())?)
+    }
+
     /// The runtime's command line for `verb` on this container.
     pub fn command(&self, global_flags: &[&str], verb: &[&str]) -> Command {
         let mut command = self.runtime.command();
@@ -120,9 +128,14 @@ impl<'a> Container<'a> {
         Ok(Streams { input, output })
     }
 
-    pub fn pids(&self) -> Result<Pids> {
+    pub fn inspect(&self) -> Result<Value> {
         let json = output_of(&mut self.command(&[], &["inspect", "--json"]))?;
-        serde_json::from_str(&json).context("cannot find the pids in what inspect printed")
+        serde_json::from_str(&json).context("inspect did not print JSON")
+    }
+
+    pub fn pids(&self) -> Result<Pids> {
+        serde_json::from_value(self.inspect()?)
+            .context("cannot find the pids in what inspect printed")
     }
 }
 

@@ -14,11 +14,11 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 /// How long any one wait may take. It is generous because the lab is slow.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-fn await_readable(fd: impl AsFd) -> io::Result<()> {
-    let timeout = PATIENCE.try_into().map_err(io::Error::other)?;
+fn await_readable(fd: impl AsFd, patience: Duration) -> io::Result<()> {
+    let timeout = patience.try_into().map_err(io::Error::other)?;
     let mut fds = [PollFd::new(&fd, PollFlags::IN)];
     match rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)))? {
-        0 => Err(io::Error::new(io::ErrorKind::TimedOut, format!("waited {PATIENCE:?} in vain"))),
+        0 => Err(io::Error::new(io::ErrorKind::TimedOut, format!("waited {patience:?} in vain"))),
         _ => Ok(()),
     }
 }
@@ -29,6 +29,8 @@ pub struct Process {
     child: Child,
     stdout: PipeReader,
     stderr: File,
+    /// How long a read may wait.
+    pub patience: Duration,
 }
 
 impl Process {
@@ -44,7 +46,7 @@ impl Process {
         // The command would keep the pipe open, and with that hide the end of the output.
         command.stdout(Stdio::null());
         let child = child.with_context(|| format!("cannot run {name}"))?;
-        Ok(Self { name, child, stdout, stderr })
+        Ok(Self { name, child, stdout, stderr, patience: PATIENCE })
     }
 
     pub fn has_exited(&mut self) -> Result<bool> {
@@ -54,7 +56,8 @@ impl Process {
     pub fn wait(&mut self) -> Result<ExitStatus> {
         if !self.has_exited()? {
             let pidfd = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
-            await_readable(pidfd).map_err(|error| self.fault(&format!("did not exit: {error}")))?;
+            await_readable(pidfd, PATIENCE)
+                .map_err(|error| self.fault(&format!("did not exit: {error}")))?;
         }
         Ok(self.child.wait()?)
     }
@@ -66,17 +69,22 @@ impl Process {
     }
 
     /// Reads one line and no further. It may end as on a serial console.
-    pub fn expect_line(&mut self, wanted: &str) -> Result<()> {
+    pub fn read_line(&mut self) -> io::Result<String> {
         let (mut line, mut byte) = (Vec::new(), [0]);
         while line.len() < 4096 && !line.ends_with(b"\n") {
-            match self.read(&mut byte) {
-                Ok(0) => break,
-                Ok(_) => line.push(byte[0]),
-                Err(error) => return Err(self.fault(&format!("did not say {wanted:?}: {error}"))),
+            match self.read(&mut byte)? {
+                0 if line.is_empty() => return Err(io::ErrorKind::UnexpectedEof.into()),
+                0 => break,
+                _ => line.push(byte[0]),
             }
         }
-        let line = String::from_utf8_lossy(&line);
-        ensure!(line.trim_end() == wanted, self.fault(&format!("said {line:?}, not {wanted:?}")));
+        Ok(String::from_utf8_lossy(&line).trim_end().to_owned())
+    }
+
+    pub fn expect_line(&mut self, wanted: &str) -> Result<()> {
+        let line = self.read_line();
+        let line = line.map_err(|error| self.fault(&format!("did not say {wanted:?}: {error}")))?;
+        ensure!(line == wanted, self.fault(&format!("said {line:?}, not {wanted:?}")));
         Ok(())
     }
 
@@ -95,7 +103,7 @@ impl Process {
 
 impl Read for Process {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        await_readable(&self.stdout)?;
+        await_readable(&self.stdout, self.patience)?;
         self.stdout.read(buffer)
     }
 }

@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::harness::{Benchmark, Bound, Run, SUBJECT, Target};
+use crate::harness::{Benchmark, Bound, Run, SUBJECT, Target, Versus};
 use crate::host::Setting;
 use crate::stats::Estimate;
 
@@ -65,6 +65,8 @@ struct Row {
     value: Estimate,
     /// pvisor's reading over this peer's, paired by round.
     pvisor_ratio: Option<Estimate>,
+    #[serde(skip)]
+    detail: bool,
 }
 
 #[derive(Serialize)]
@@ -91,7 +93,7 @@ impl Outcome {
     fn new(benchmark: &Benchmark, runs: Vec<Run>) -> Self {
         let rows = rows(&runs);
         let failed = runs.iter().any(|run| run.peer == SUBJECT && run.failure.is_some());
-        let targets = benchmark.targets.iter().map(|&t| judge(t, &rows, failed)).collect();
+        let targets = benchmark.targets.iter().map(|&t| judge(t, &runs, failed)).collect();
         Self { name: benchmark.name, about: benchmark.about, rows, targets, runs }
     }
 }
@@ -120,26 +122,42 @@ fn rows(runs: &[Run]) -> Vec<Row> {
     let peers = in_order_of_appearance(runs.iter().map(|run| run.peer));
     let readings = runs.iter().flat_map(|run| &run.readings);
     let mut rows = Vec::new();
-    for (metric, unit) in in_order_of_appearance(readings.map(|r| (r.metric.as_str(), r.unit))) {
-        let ours = series(runs, SUBJECT, metric);
+    let metrics = readings.map(|r| (r.metric.as_str(), r.unit, r.detail));
+    for (metric, unit, detail) in in_order_of_appearance(metrics) {
         for &peer in &peers {
-            let theirs = series(runs, peer, metric);
-            let Some(value) = Estimate::of(theirs.values().copied().collect()) else { continue };
-            let ratios = theirs.iter().filter_map(|(round, value)| Some(ours.get(round)? / value));
-            let pvisor_ratio = Estimate::of(ratios.collect()).filter(|_| peer != SUBJECT);
-            rows.push(Row { metric: metric.to_owned(), unit, peer, value, pvisor_ratio });
+            let values = series(runs, peer, metric).into_values().collect();
+            let Some(value) = Estimate::of(values) else { continue };
+            let pvisor_ratio =
+                compare(runs, metric, Versus::Peer(peer)).filter(|_| peer != SUBJECT);
+            rows.push(Row { metric: metric.to_owned(), unit, peer, value, pvisor_ratio, detail });
         }
     }
     rows
 }
 
-fn judge(target: Target, rows: &[Row], failed: bool) -> Judgement {
-    let peer = target.versus.unwrap_or(SUBJECT);
-    let row = rows.iter().find(|row| row.metric == target.metric && row.peer == peer);
-    let measured = match target.versus {
-        Some(_) => row.and_then(|row| row.pvisor_ratio),
-        None => row.map(|row| row.value),
-    };
+/// Compares pvisor's readings with those of the same round.
+fn compare(runs: &[Run], metric: &str, versus: Versus) -> Option<Estimate> {
+    let values = series(runs, SUBJECT, metric).into_iter().filter_map(|(round, ours)| {
+        let reading = |peer| series(runs, peer, metric).get(&round).copied();
+        Some(match versus {
+            Versus::Nothing => ours,
+            Versus::Peer(peer) => ours / reading(peer)?,
+            Versus::Excess { of, over } => {
+                let base = reading(over)?;
+                match reading(of)? - base {
+                    excess if excess > 0.0 => (ours - base) / excess,
+                    // Where the peer has no excess, any of pvisor's is too much.
+                    _ if ours > base => f64::INFINITY,
+                    _ => 0.0,
+                }
+            }
+        })
+    });
+    Estimate::of(values.collect())
+}
+
+fn judge(target: Target, runs: &[Run], failed: bool) -> Judgement {
+    let measured = compare(runs, target.metric, target.versus);
     let verdict = match measured {
         _ if failed => Verdict::Failed,
         None => Verdict::NotMeasured,
@@ -174,8 +192,10 @@ impl Display for Judgement {
             Bound::AtMost(limit) => write!(f, "{} at most {limit}", self.target.metric)?,
             Bound::AtLeast(limit) => write!(f, "{} at least {limit}", self.target.metric)?,
         }
-        if let Some(peer) = self.target.versus {
-            write!(f, "x {peer}")?;
+        match self.target.versus {
+            Versus::Nothing => {}
+            Versus::Peer(peer) => write!(f, "x {peer}")?,
+            Versus::Excess { of, over } => write!(f, "x {of}, in excess over {over}")?,
         }
         f.write_str(match self.verdict {
             Verdict::Met => ": met",
@@ -190,17 +210,19 @@ impl Display for Judgement {
     }
 }
 
+/// The alternate form has the details too.
 impl Display for Outcome {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(f, "\n{}: {}", self.name, self.about)?;
-        let width = self.rows.iter().map(|row| row.metric.len()).fold(6, usize::max);
+        let rows: Vec<_> = self.rows.iter().filter(|row| f.alternate() || !row.detail).collect();
+        let width = rows.iter().map(|row| row.metric.len()).fold(6, usize::max);
         let mut line = |[metric, peer, value, unit, runs, ratio]: [&dyn Display; 6]| {
             let text =
                 format!("{metric:width$}  {peer:12}  {value:>24} {unit:6} {runs:>4}  {ratio}");
             writeln!(f, "  {}", text.trim_end())
         };
         line([&"metric", &"peer", &"median [95% interval]", &"", &"runs", &"pvisor / peer"])?;
-        for row in &self.rows {
+        for row in rows {
             let ratio = row.pvisor_ratio.map(|ratio| ratio.to_string()).unwrap_or_default();
             line([&row.metric, &row.peer, &row.value, &row.unit, &row.value.count, &ratio])?;
         }
@@ -224,7 +246,11 @@ mod tests {
         name: "test",
         about: "",
         rounds: 0,
-        targets: &[Target { metric: "time", versus: Some("other"), bound: Bound::AtMost(0.5) }],
+        targets: &[Target {
+            metric: "time",
+            versus: Versus::Peer("other"),
+            bound: Bound::AtMost(0.5),
+        }],
         peers: |_| Vec::new(),
     };
 
@@ -248,6 +274,21 @@ mod tests {
         let got = judged(&[Some(99.0), Some(50.0), Some(1.0)], &[Some(1.0), None, Some(4.0)]);
         assert_eq!(got.measured, Some(Estimate { median: 0.25, interval: None, count: 1 }));
         assert_eq!((got.verdict, got.conclusive), (Verdict::Met, false));
+    }
+
+    #[test]
+    fn an_excess_is_a_fraction_of_the_other_excess() {
+        let excess = |values: [f64; 3]| {
+            let run = |(peer, value)| {
+                let readings = vec![Reading::new("time", value, "ms")];
+                Run { peer, round: 0, warm_up: false, readings, failure: None }
+            };
+            let runs: Vec<_> = [SUBJECT, "slow", "base"].into_iter().zip(values).map(run).collect();
+            compare(&runs, "time", Versus::Excess { of: "slow", over: "base" }).unwrap().median
+        };
+        assert_eq!(excess([3.0, 10.0, 2.0]), 0.125);
+        assert_eq!(excess([3.0, 1.0, 2.0]), f64::INFINITY);
+        assert_eq!(excess([1.0, 2.0, 2.0]), 0.0);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::harness::{Benchmark, Bound, Peer, Reading, Target};
+use crate::harness::{Benchmark, Bound, Peer, Reading, Target, Versus};
 use crate::host::Host;
 use crate::oci::{Container, Runtime};
 use crate::process::Process;
@@ -18,7 +18,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "cold-start",
     about: "from starting the runtime to a line from busybox echo; phases are cumulative",
     rounds: 15,
-    targets: &[Target { metric: METRIC, versus: Some("qemu"), bound: Bound::AtMost(0.5) }],
+    targets: &[Target { metric: METRIC, versus: Versus::Peer("qemu"), bound: Bound::AtMost(0.5) }],
     peers,
 };
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::harness::{Benchmark, Bound, Peer, Reading, Target};
+use crate::harness::{Benchmark, Bound, Peer, Reading, Target, Versus};
 use crate::host::Host;
 use crate::oci::{Container, Runtime, Streams};
 use crate::process::Process;
@@ -15,7 +15,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "exec",
     about: "exec of true in a running container, until the runtime exits",
     rounds: 30,
-    targets: &[Target { metric: METRIC, versus: Some("runc"), bound: Bound::AtMost(2.0) }],
+    targets: &[Target { metric: METRIC, versus: Versus::Peer("runc"), bound: Bound::AtMost(2.0) }],
     peers,
 };
 

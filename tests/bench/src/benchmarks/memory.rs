@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::harness::{Benchmark, Bound, Peer, Reading, Target};
+use crate::harness::{Benchmark, Bound, Peer, Reading, Target, Versus};
 use crate::host::Host;
 use crate::oci::Container;
 use crate::smaps::Memory;
@@ -13,7 +13,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "memory",
     about: "the host processes of an idle busybox container, without guest RAM",
     rounds: 6,
-    targets: &[Target { metric: METRIC, versus: None, bound: Bound::AtMost(5.0) }],
+    targets: &[Target { metric: METRIC, versus: Versus::Nothing, bound: Bound::AtMost(5.0) }],
     peers: |host| vec![Peer::new(host.pvisor.name, || measure(host))],
 };
 

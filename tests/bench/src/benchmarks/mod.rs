@@ -2,6 +2,7 @@
 
 mod cold_start;
 mod exec;
+mod files;
 mod memory;
 mod network;
 mod stdout;
@@ -15,6 +16,9 @@ pub const ALL: &[Benchmark] = &[
     exec::BENCHMARK,
     stdout::BENCHMARK,
     network::BENCHMARK,
+    files::SEVEN_TOOLS,
+    files::REPAIR,
+    files::GENERAL,
 ];
 
 pub const WORKLOADS: &[Workload] = &[stdout::WRITER, network::SERVER];

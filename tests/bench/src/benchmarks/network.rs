@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::harness::{Benchmark, Bound, Peer, Reading, Target};
+use crate::harness::{Benchmark, Bound, Peer, Reading, Target, Versus};
 use crate::host::Host;
 use crate::network::{self, Namespace};
 use crate::oci::{Container, Runtime, Streams};
@@ -27,7 +27,7 @@ const UPLOAD: &str = "TCP to the guest";
 const DOWNLOAD: &str = "TCP from the guest";
 
 const fn as_fast_as_qemu(metric: &'static str) -> Target {
-    Target { metric, versus: Some("qemu"), bound: Bound::AtLeast(1.0) }
+    Target { metric, versus: Versus::Peer("qemu"), bound: Bound::AtLeast(1.0) }
 }
 
 pub const BENCHMARK: Benchmark = Benchmark {

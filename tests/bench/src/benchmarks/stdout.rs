@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use crate::harness::{Benchmark, Bound, Peer, Reading, SUBJECT, Target};
+use crate::harness::{Benchmark, Bound, Peer, Reading, SUBJECT, Target, Versus};
 use crate::host::Host;
 use crate::oci::{Container, Pids, Runtime, Streams};
 use crate::smaps::Memory;
@@ -23,7 +23,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     name: "stdout",
     about: "1 GiB through stdout, checked byte for byte; growth is from the start to the peak",
     rounds: 6,
-    targets: &[Target { metric: GROWTH, versus: None, bound: Bound::AtMost(1.0) }],
+    targets: &[Target { metric: GROWTH, versus: Versus::Nothing, bound: Bound::AtMost(1.0) }],
     peers: |host| {
         let runtimes = [&host.pvisor, &host.runc].into_iter();
         runtimes.map(|runtime| Peer::new(runtime.name, || measure(host, runtime))).collect()
