@@ -45,3 +45,15 @@ become_root() {
 
 # needs GROUP...: installs what is missing of these groups of scripts/install-deps.
 needs() { "$REPO/scripts/install-deps" "$@" </dev/null >&2; }
+
+# unpack_source PACKAGE DIR: puts a Debian source package in DIR, and leaves apt's own lists alone.
+unpack_source() {
+    local options=(-qq -o "Dir::Etc::SourceList=$2/sources.list" -o Dir::Etc::SourceParts=/nonexistent
+        -o "Dir::State::Lists=$2/lists" -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache= -o APT::Sandbox::User=root)
+    mkdir -p "$2/lists/partial"
+    # shellcheck disable=SC2016 # apt expands these
+    apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Label: Debian' 'Identifier: Packages' |
+        sort -u >"$2/sources.list"
+    (cd "$2" && apt-get "${options[@]}" update && apt-get "${options[@]}" source "$1" >/dev/null) >&2 ||
+        { rm -rf "$2"; die "cannot download the source package $1; run apt-get update and try again"; }
+}
