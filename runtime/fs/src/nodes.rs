@@ -275,15 +275,22 @@ impl Nodes {
 
     /// Takes in fresh attributes, and returns the stamp that they replace.
     pub fn update(&mut self, id: NodeId, stat: &Stat) -> Result<Option<Stamp>> {
+        self.renumber(id, stat)?;
+        let node = self.get_mut(id)?;
+        node.links = stat.links;
+        Ok(node.stamp.replace(Stamp::of(stat)))
+    }
+
+    /// An overlay may renumber a file when it copies it up.
+    pub fn renumber(&mut self, id: NodeId, stat: &Stat) -> Result<()> {
         let node = self.get(id)?;
-        // An overlay may renumber a file when it copies it up.
         let key = (node.export, stat.identity);
         if node.identity != stat.identity && (self.retire(id) | !self.get(id)?.names.is_empty()) {
             self.by_identity.insert(key, id);
         }
         let node = self.get_mut(id)?;
-        (node.identity, node.generation, node.links) = (stat.identity, stat.generation, stat.links);
-        Ok(node.stamp.replace(Stamp::of(stat)))
+        (node.identity, node.generation) = (stat.identity, stat.generation);
+        Ok(())
     }
 
     pub fn forget(&mut self, id: NodeId, lookups: u64) {

@@ -67,8 +67,18 @@ impl State {
             Err(Errno::NOENT) => Err(Errno::STALE),
             found => found,
         }?;
-        if !self.nodes.get(id)?.is(&stat) {
-            return Err(Errno::STALE);
+        let node = self.nodes.get(id)?;
+        if !node.is(&stat) {
+            // Without privilege, an overlay renumbers a copied file once it has left the host's cache.
+            // Had the file been replaced, there would have been an event.
+            let renumbered = node.medium == Medium::Overlay
+                && (node.kind, node.identity.mount) == (stat.kind(), stat.identity.mount)
+                && !node.is_dir()
+                && self.is_watched(id);
+            if !renumbered {
+                return Err(Errno::STALE);
+            }
+            self.nodes.renumber(id, &stat)?;
         }
         self.hold(id, object.clone());
         Ok(object)

@@ -70,6 +70,11 @@ impl Channel {
         self.applied >= change
     }
 
+    /// Whether the guest has applied every change.
+    pub fn is_settled(&self) -> bool {
+        self.has_applied(self.last)
+    }
+
     pub fn push(&mut self, change: Change) {
         if self.queue.back() == Some(&change) {
             return;

@@ -136,8 +136,7 @@ impl State {
     /// Tells the guest whether it may trust its caches without asking.
     pub fn show_lag(&self) {
         if let Some(ring) = &self.journal.ring {
-            let channel = &self.coherence.channel;
-            ring.store(board::BEHIND, !channel.has_applied(channel.last()));
+            ring.store(board::BEHIND, !self.coherence.channel.is_settled());
         }
     }
 

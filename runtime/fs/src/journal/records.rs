@@ -48,9 +48,11 @@ impl State {
 
     /// Makes the guest forget a change that it has made in its caches only.
     fn take_back(&mut self, post: Post, mut payload: Buffers<'_>, errno: Errno) {
-        // These come of a change on the host, which might as well have come a moment later.
-        let overtaken = matches!(errno, Errno::STALE | Errno::NOENT)
-            || (post.opcode == op::RMDIR && errno == Errno::NOTEMPTY);
+        // A change on the host got in the way, which might as well have come a moment later.
+        self.hear();
+        let overtaken = !self.coherence.channel.is_settled()
+            && (matches!(errno, Errno::STALE | Errno::NOENT)
+                || (post.opcode == op::RMDIR && errno == Errno::NOTEMPTY));
         let mut change = Change::of(post.node, CONTENTS);
         if !overtaken {
             let errno =
@@ -181,11 +183,9 @@ impl State {
         if node.medium != Medium::Overlay || node.copied_up {
             return change();
         }
-        let (foreseen, object) = (node.stamp, self.object(id)?);
+        let object = self.object(id)?;
         change()?;
-        self.nodes.update(id, &object.stat()?)?;
-        self.nodes.get_mut(id)?.stamp = foreseen;
-        Ok(())
+        self.nodes.renumber(id, &object.stat()?)
     }
 
     fn posted_link(&mut self, post: Post, name: &Name) -> Result<()> {

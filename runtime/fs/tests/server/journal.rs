@@ -133,6 +133,20 @@ fn a_change_that_fails_is_reported_and_takes_no_good_file_with_it() {
 }
 
 #[test]
+fn a_change_that_the_host_overtakes_is_no_loss() {
+    let mut poster = Poster::new(Caching::Private);
+    poster.client.on_host("mkdir doomed");
+    let (root, doomed) = (poster.client.root, poster.client.node(poster.client.root, "doomed"));
+    poster.client.changes();
+    poster.create(doomed, "f", 1, b"data");
+    poster.create(root, "both", 2, b"guest");
+    poster.client.on_host("rmdir doomed; echo from the host >both");
+
+    assert_eq!(poster.client.server.counters().lost, 0);
+    poster.client.on_host("[ $(cat both) = guest ]");
+}
+
+#[test]
 fn nothing_posted_changes_a_volume_or_a_read_only_export() {
     for (caching, read_only) in [(Caching::Shared, false), (Caching::Private, true)] {
         let mut poster = Poster::new(caching);
