@@ -3,16 +3,17 @@
 PREFIX ?= /usr/local
 CARGO_TARGET_DIR ?= target
 BINDIR = $(DESTDIR)$(PREFIX)/bin
+PROGRAMS = pvisor containerd-shim-pvisor-v2
 
 .PHONY: build install demo lint test test-full bench
 .NOTPARALLEL:
 
 build:
 	@scripts/install-deps build
-	cargo build --locked --release -p pvisor
+	cargo build --locked --release $(PROGRAMS:%=-p %)
 
 install: build
-	@scripts/install "$(CARGO_TARGET_DIR)/release/pvisor" "$(BINDIR)"
+	@scripts/install "$(BINDIR)" $(PROGRAMS:%="$(CARGO_TARGET_DIR)/release/%")
 
 demo: install
 	@scripts/demo "$(BINDIR)/pvisor"

@@ -1,25 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with tests/engines
 # A containerd and a dockerd on their default sockets, which are under the private /run.
 
-# start_daemon NAME ARG...
-start_daemon() {
-    (cd / && in_cgroup setsid "$@") </dev/null &>"$state/$1.log" &
-    daemon_pid=$!
-    disown
-}
-
-# await_daemon NAME CMD...: waits until CMD succeeds, for as long as the last daemon lives.
-await_daemon() {
-    local deadline=$((SECONDS + 300))
-    until "${@:2}" &>/dev/null; do
-        if ((SECONDS > deadline)) || ! kill -0 "$daemon_pid" 2>/dev/null; then
-            tail -n 20 "$state/$1.log" >&2
-            die "$1 did not start; its last messages are above"
-        fi
-        sleep 0.1
-    done
-}
-
 start_docker() {
     local name=${runtime##*/}
     [ "$name" != runc ] || name=tested # dockerd keeps that name for itself

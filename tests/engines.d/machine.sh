@@ -7,6 +7,7 @@ mount() { command mount --no-mtab "$@"; }
 # shadow DIR: keeps changes to DIR in this namespace.
 shadow() {
     local layer=/run/engines/layers$1
+    [ ! -d "$layer" ] || return 0
     mkdir -p "$layer/upper" "$layer/work"
     mount -t overlay -o "lowerdir=$1,upperdir=$layer/upper,workdir=$layer/work" overlay "$1"
 }

@@ -22,13 +22,14 @@ mod sys;
 
 use std::path::PathBuf;
 
-pub use container::{Container, CreateOptions, Event, ExecOptions, Inspection, Running};
+pub use container::{Container, CreateOptions, Event, ExecOptions, Figures, Inspection, Running};
 pub use error::{Error, Result};
 pub use id::ContainerId;
+pub use process::is_ready;
 pub use pvisor_protocol::printable;
 pub use settings::parse_size;
 pub use stand_in::StdioOptions;
-pub use state::{State, Status, default_root};
+pub use state::{SHIM_ROOT, State, Status, default_root};
 
 /// What the global command-line flags select.
 #[derive(Clone, Debug)]

@@ -134,13 +134,11 @@ impl Resources {
             .collect()
     }
 
-    /// The VM that starts with this container. All of it has to fit under `ceiling`, the limit of a
-    /// cgroup above: there the guest's OOM killer must act first, or the host's would end the VM.
+    /// The VM that starts with this container, under a cgroup whose memory limit is `ceiling`.
     pub(crate) fn shape(&self, settings: &Settings, emulated: bool, ceiling: Option<u64>) -> Shape {
-        let room = ceiling.map(|all| all.saturating_sub(host_memory_overhead(all, emulated)));
-        let most =
-            room.unwrap_or(u64::MAX).min(settings.max_memory).max(MIN_RAM) / (2 * MIB) * (2 * MIB);
-        let boot_memory = vm_memory([self.memory_limit()], settings.memory).min(most);
+        let most = settings.max_memory.max(MIN_RAM) / (2 * MIB) * (2 * MIB);
+        let wanted = vm_memory([self.memory_limit()], settings.memory);
+        let boot_memory = wanted.min(most).min(ram_under(ceiling, emulated));
         let max_memory =
             (most - most % MEMORY_BLOCK).max(boot_memory.next_multiple_of(MEMORY_BLOCK));
         Shape { emulated, vcpus: self.vcpus(settings), boot_memory, max_memory }
@@ -174,6 +172,13 @@ pub fn vm_memory(limits: impl IntoIterator<Item = Option<u64>>, default: u64) ->
     // The guest kernel and guest-init take a fixed part, and page structures and reserves a share.
     let base = if any_unlimited { default.max(128 * MIB) } else { 64 * MIB };
     (base + limited + limited / 32).next_multiple_of(2 * MIB)
+}
+
+/// The most RAM that fits under `ceiling`, the limit of a cgroup above the VM. There the guest's OOM
+/// killer must act first, or the host's would end the whole VM.
+pub fn ram_under(ceiling: Option<u64>, emulated: bool) -> u64 {
+    let room = ceiling.map(|all| all.saturating_sub(host_memory_overhead(all, emulated)));
+    room.unwrap_or(u64::MAX).max(MIN_RAM) / (2 * MIB) * (2 * MIB)
 }
 
 /// What the host's processes and kernel need beside a VM's RAM.

@@ -28,6 +28,15 @@ const CONFIG: &str = "config.json";
 pub const MONITOR_SOCKET: &str = "monitor.sock";
 pub const STAND_IN_SOCKET: &str = "stand-in.sock";
 
+/// The shim has a root below this for each of containerd's namespaces.
+pub const SHIM_ROOT: &str = "/run/containerd/pvisor";
+
+/// The roots that engines choose in place of the default.
+pub fn engine_roots() -> impl Iterator<Item = PathBuf> {
+    let parents = [SHIM_ROOT, "/run/containerd/runc", "/run/docker/runtime-runc"];
+    parents.into_iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path())
+}
+
 pub fn default_root() -> PathBuf {
     let runtime_dir = std::env::var_os("XDG_RUNTIME_DIR").filter(|dir| !dir.is_empty());
     let base = runtime_dir.filter(|_| !process::is_real_root());
@@ -75,6 +84,9 @@ pub struct Record {
     pub namespaces: BTreeMap<Namespace, u64>,
     pub cgroup: HostCgroup,
     pub resources: Resources,
+    /// Whether it is a Kubernetes pod's sandbox, which only holds the VM for the others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_sandbox: bool,
 }
 
 /// The state as the OCI specification and runc print it.
@@ -115,6 +127,11 @@ impl Record {
             annotations: self.annotations.clone(),
             owner: String::new(),
         }
+    }
+
+    /// The RAM that its processes can use, if that has a limit.
+    pub fn memory_need(&self) -> Option<u64> {
+        self.resources.memory_limit().or(self.is_sandbox.then_some(0))
     }
 
     pub fn require_protocol(&self) -> Result<()> {

@@ -52,6 +52,9 @@ impl Host {
         let [pvisor, kernel] = ["pvisor", "vmlinux"].map(|name| directory.path().join(name));
         fs::copy(find(&options.pvisor)?, &pvisor)?;
         fs::copy(find(&options.kernel)?, &kernel)?;
+        // Without it, the one benchmark that needs it fails.
+        const SHIM: &str = "containerd-shim-pvisor-v2";
+        let _ = fs::copy(options.pvisor.with_file_name(SHIM), pvisor.with_file_name(SHIM));
         let Options { vcpus, memory_mib, allow_emulation, .. } = *options;
         let with_memory = |mib: u64| {
             let config = directory.path().join(format!("{mib}.toml"));

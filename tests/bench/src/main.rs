@@ -10,6 +10,7 @@ mod oci;
 mod process;
 mod qemu;
 mod report;
+mod shim;
 mod smaps;
 mod stats;
 mod stream;

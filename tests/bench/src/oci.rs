@@ -30,7 +30,17 @@ impl Runtime {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = Command::new(&self.program);
+        self.with_settings(&self.program)
+    }
+
+    pub fn shim_command(&self) -> Command {
+        self.with_settings(
+            &self.program.with_file_name(format!("containerd-shim-{}-v2", self.name)),
+        )
+    }
+
+    fn with_settings(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
         command.envs(self.config.iter().map(|config| ("PVISOR_CONFIG", config)));
         command
     }
@@ -103,6 +113,14 @@ impl<'a> Container<'a> {
         Ok(Self { runtime, id, bundle })
     }
 
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn path(&self) -> &Path {
+        self.bundle.path()
+    }
+
     /// Changes the bundle's config.json.
     pub fn configure(&self, change: impl FnOnce(&mut Value)) -> Result<()> {
         let path = self.bundle.path().join("config.json");
@@ -128,13 +146,17 @@ impl<'a> Container<'a> {
         Ok(Streams { input, output })
     }
 
-    pub fn inspect(&self) -> Result<Value> {
-        let json = output_of(&mut self.command(&[], &["inspect", "--json"]))?;
+    pub fn inspect(&self, global_flags: &[&str]) -> Result<Value> {
+        let json = output_of(&mut self.command(global_flags, &["inspect", "--json"]))?;
         serde_json::from_str(&json).context("inspect did not print JSON")
     }
 
     pub fn pids(&self) -> Result<Pids> {
-        serde_json::from_value(self.inspect()?)
+        self.pids_under(&[])
+    }
+
+    pub fn pids_under(&self, global_flags: &[&str]) -> Result<Pids> {
+        serde_json::from_value(self.inspect(global_flags)?)
             .context("cannot find the pids in what inspect printed")
     }
 }

@@ -26,11 +26,22 @@ docker() {
     *) command docker "$@" ;;
     esac
 }
+# ctr_run [OPTION...] ID [CMD...]: a busybox container on the shim under test.
+ctr_run() {
+    local options=()
+    while [[ $1 = -* ]]; do options+=("$1"); shift; done
+    ctr run --runtime "$TEST_SHIM" --cgroup "$TEST_CGROUP_PARENT/$N/$1" "${options[@]}" localhost/busybox:1 "$@"
+}
 # Runs a command line on a terminal, and types stdin on it.
-in_terminal() { (export -f podman docker; SHELL=$BASH script -qec "$1" /dev/null); }
+in_terminal() { (export -f podman docker ctr_run; SHELL=$BASH script -qec "$1" /dev/null); }
 "#;
 
 const CLEAN_UP: &str = r#"
+[ -z "${TEST_NODE_ADDRESS:-}" ] || exec kubectl delete pods -l "scene=$N" --now --wait=false
+if [ -n "${TEST_SHIM:-}" ]; then
+    for id in $(ctr containers ls -q | grep "^$N" | sort -r); do ctr tasks rm -f "$id" || :; ctr containers rm "$id"; done
+    exit
+fi
 podman pod ps -q --filter "label=$N" | xargs -r podman pod rm -f -t 0
 podman ps -aq --filter "label=$N" | xargs -r podman rm -f -t 0 --depend
 [ -z "${DOCKER_HOST:-}" ] && [ ! -S /run/docker.sock ] || docker ps -aq --filter "label=$N" | xargs -r docker rm -f

@@ -21,6 +21,10 @@ pub struct Args {
     #[arg(long)]
     no_new_keyring: bool,
 
+    /// The caller is containerd-shim-pvisor-v2
+    #[arg(long, hide = true)]
+    for_shim: bool,
+
     id: String,
 }
 
@@ -54,7 +58,12 @@ impl ProcessFlags {
 impl Args {
     pub fn create(self, runtime: &Runtime, detach: bool) -> Result<Container> {
         let stdio = self.process.stdio(detach);
-        let options = CreateOptions { bundle: self.bundle, pid_file: self.process.pid_file, stdio };
+        let options = CreateOptions {
+            bundle: self.bundle,
+            pid_file: self.process.pid_file,
+            stdio,
+            for_shim: self.for_shim,
+        };
         runtime.create(&self.id.parse()?, &options)
     }
 

@@ -32,6 +32,9 @@ pub struct HostCgroup {
     scope: Option<String>,
     /// Whether it had processes before this container, and so is not ours to empty.
     shared: bool,
+    /// Whether it is the cgroup of the pod's sandbox, whose limits are not ours to set either.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    borrowed: bool,
 }
 
 /// The cgroup in one hierarchy.
@@ -78,6 +81,14 @@ impl HostCgroup {
         Ok(Self { shared, ..cgroup })
     }
 
+    pub fn borrow(&self) -> Self {
+        Self { dirs: self.dirs.clone(), scope: None, shared: true, borrowed: true }
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        self.borrowed
+    }
+
     fn at(path: &Path) -> Result<Self> {
         let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
         if climbs || path.file_name().is_none() {
@@ -96,6 +107,9 @@ impl HostCgroup {
 
     /// Makes the cgroup, with `pid` as its first process.
     pub fn create(&mut self, pid: i32, id: &ContainerId, limits: &HostLimits) -> Result<()> {
+        if self.borrowed {
+            return self.attach(pid);
+        }
         if let Some(scope) = &self.scope {
             let path = systemd::Scope::parse(scope, id)?.start(pid, limits)?;
             self.dirs = Self::at(&path)?.dirs;
@@ -121,6 +135,9 @@ impl HostCgroup {
     }
 
     pub fn limit(&self, id: &ContainerId, limits: &HostLimits) -> Result<()> {
+        if self.borrowed {
+            return Ok(());
+        }
         self.write_limits(limits)?;
         // systemd would put its own values back at its next reload.
         match &self.scope {
@@ -160,10 +177,10 @@ impl HostCgroup {
     /// The lowest memory limit above the cgroup, such as its pod's.
     pub fn inherited_memory_limit(&self, id: &ContainerId) -> Option<u64> {
         let dirs = match &self.scope {
-            Some(scope) => {
+            Some(scope) if self.dirs.is_empty() => {
                 Self::at(&systemd::Scope::parse(scope, id).ok()?.system_path()).ok()?.dirs
             }
-            None => self.dirs.clone(),
+            _ => self.dirs.clone(),
         };
         let parents = dirs.iter().flat_map(|dir| dir.path.ancestors().skip(1));
         let files = parents.flat_map(|parent| MEMORY_LIMITS.map(|file| parent.join(file)));

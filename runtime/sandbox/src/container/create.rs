@@ -32,6 +32,9 @@ pub struct CreateOptions {
     pub bundle: PathBuf,
     pub pid_file: Option<PathBuf>,
     pub stdio: StdioOptions,
+    /// The caller is pVisor's shim. It reports OOM kills itself, and the annotations about a
+    /// Kubernetes pod are containerd's, not an image's.
+    pub for_shim: bool,
 }
 
 /// A container on its way to existing.
@@ -56,10 +59,18 @@ struct Lines {
 impl Runtime {
     /// Creates a container whose process waits for [`Container::start`]. A failure leaves nothing.
     pub fn create(&self, id: &ContainerId, options: &CreateOptions) -> Result<Container> {
-        let mut plan = Plan::new(&options.bundle, &self.root)?;
+        let mut plan = Plan::new(&options.bundle, &self.root, options.for_shim)?;
         let mut settings = Settings::load(self.profile.as_deref())?;
         settings.shrink_by(&plan.config.annotations)?;
-        let cgroup = HostCgroup::locate(self.cgroup_driver, &plan.config.linux.cgroups_path, id)?;
+        let cgroup = match plan.namespaces.companion.as_ref().filter(|_| plan.joins_sandbox) {
+            // The kubelet would take a cgroup's figures, which are a stand-in's, over the guest's.
+            Some(sandbox) => sandbox.cgroup.borrow(),
+            None => HostCgroup::locate(self.cgroup_driver, &plan.config.linux.cgroups_path, id)?,
+        };
+        let mut resources = plan.config.linux.resources.clone();
+        if let Some(pod) = &plan.pod_resources {
+            resources.cpu.shares = pod.cpu.shares;
+        }
         let (blueprint, vm) = match &plan.namespaces.companion {
             Some(companion) => (None, companion.require_protocol().map(|()| companion.vm)?),
             None => {
@@ -94,7 +105,8 @@ impl Runtime {
             guest_name: guest_name()?,
             namespaces: Default::default(),
             cgroup,
-            resources: plan.config.linux.resources.clone(),
+            resources,
+            is_sandbox: plan.pod_resources.is_some(),
         };
         dir.claim()?;
         log::phase("planned");
@@ -123,8 +135,8 @@ impl Runtime {
         ceiling: Option<u64>,
     ) -> Result<Blueprint> {
         let engine = settings.engine()?;
-        let shape =
-            plan.config.linux.resources.shape(settings, !matches!(engine, Engine::Kvm), ceiling);
+        let resources = plan.pod_resources.as_ref().unwrap_or(&plan.config.linux.resources);
+        let shape = resources.shape(settings, !matches!(engine, Engine::Kvm), ceiling);
         let (kernel, boot_timeout) = (settings.kernel()?, settings.boot_timeout);
         Ok(Blueprint { engine, kernel, guest_init: self.guest_init, shape, boot_timeout })
     }
@@ -140,7 +152,7 @@ impl Creation<'_> {
         let plan = self.plan;
         self.container.dir.keep_config(&plan.text)?;
         self.container.dir.save(&self.container.record)?;
-        let Lines { stand_in, monitor, session, far_end } = self.launch(stdio)?;
+        let Lines { stand_in, monitor, session, far_end } = self.launch(stdio, options.for_shim)?;
         log::phase("launched");
 
         let seccomp =
@@ -165,6 +177,9 @@ impl Creation<'_> {
         let request = Open::Container(Box::new(guest::container_plan(plan, groundwork)));
         open_session(&session, &monitor, &request, "start container process")?;
         attach_network(plan, record, &monitor)?;
+        if plan.joins_sandbox {
+            pod::share_oom_score(dir.root(), record)?;
+        }
         log::phase("container-created");
 
         write_pid_file(options.pid_file.as_deref(), record.state().pid)?;
@@ -176,7 +191,7 @@ impl Creation<'_> {
         stand_in.send(&()).cannot("hand over to the stand-in")
     }
 
-    fn launch(&mut self, stdio: HostStdio) -> Result<Lines> {
+    fn launch(&mut self, stdio: HostStdio, for_shim: bool) -> Result<Lines> {
         let (plan, Container { dir, record }) = (self.plan, &mut self.container);
         let pair = || Channel::pair().cannot("create a socket pair");
         let (monitor, new_vm) = match (&self.blueprint, &plan.namespaces.companion) {
@@ -214,7 +229,7 @@ impl Creation<'_> {
                     .cannot("fork the monitor")
             });
             let monitor = monitor.transpose()?.map(|pid| pid.as_raw_pid());
-            let oom = OomReporter::new(&dir.load()?);
+            let oom = if for_shim { Default::default() } else { OomReporter::new(&dir.load()?) };
             launch::enter(&plan.namespaces)?;
             let stand_in =
                 sys::fork(|| stand_in_main(plan, &name, equipment, &creator, listener, oom));

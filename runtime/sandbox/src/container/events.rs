@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use pvisor_protocol::{Reply, Request};
+use pvisor_protocol::{Channel, Reply, Request};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -33,16 +33,47 @@ pub struct Event {
     pub data: Option<Value>,
 }
 
+/// The files of a container's cgroup in the guest.
+pub struct Figures(BTreeMap<String, String>);
+
+impl Figures {
+    /// Nothing if the file says `max`.
+    pub fn number(&self, file: &str) -> Option<u64> {
+        self.0.get(file)?.trim().parse().ok()
+    }
+
+    pub fn table(&self, file: &str) -> BTreeMap<&str, u64> {
+        let lines = self.0.get(file).into_iter().flat_map(|text| text.lines());
+        let rows = lines.filter_map(|line| line.split_once(' '));
+        rows.filter_map(|(key, value)| Some((key, value.parse().ok()?))).collect()
+    }
+}
+
 impl Container {
-    pub fn stats(&self) -> Result<Event> {
+    pub fn figures(&self) -> Result<Figures> {
         self.require_alive()?;
         let action = "read the container's figures";
         match self.ask(action, Request::ReadCgroup(FILES.map(String::from).into()))? {
-            Reply::Files(files) => {
-                Ok(Event { kind: "stats", id: self.dir.id.clone(), data: Some(stats(&files)) })
-            }
+            Reply::Files(files) => Ok(Figures(files)),
             _ => Err(Error::Guest { action, reason: "the guest answered another question".into() }),
         }
+    }
+
+    pub fn stats(&self) -> Result<Event> {
+        Ok(Event { kind: "stats", id: self.dir.id.clone(), data: Some(stats(&self.figures()?)) })
+    }
+
+    /// Yields for each OOM kill, until the container exits.
+    pub fn oom_kills(&self) -> Result<impl Iterator<Item = ()> + use<>> {
+        let stand_in = self.subscribe()?;
+        Ok(std::iter::from_fn(move || stand_in.recv().map(|Notice::OomKilled| ()).ok()))
+    }
+
+    fn subscribe(&self) -> Result<Channel> {
+        self.require_alive()?;
+        let stand_in = self.dir.connect(STAND_IN_SOCKET).map_err(|_| self.not_running())?;
+        stand_in.send(&Command::Subscribe).map_err(|_| self.not_running())?;
+        Ok(stand_in)
     }
 
     /// Gives `show` the figures every `interval`, and each OOM kill, until the container exits.
@@ -51,9 +82,7 @@ impl Container {
         interval: Duration,
         mut show: impl FnMut(&Event) -> Result<()>,
     ) -> Result<()> {
-        self.require_alive()?;
-        let stand_in = self.dir.connect(STAND_IN_SOCKET).map_err(|_| self.not_running())?;
-        stand_in.send(&Command::Subscribe).map_err(|_| self.not_running())?;
+        let stand_in = self.subscribe()?;
         let mut last = Instant::now();
         loop {
             if process::is_ready(&stand_in, interval.saturating_sub(last.elapsed())) {
@@ -74,13 +103,8 @@ impl Container {
     }
 }
 
-fn stats(files: &BTreeMap<String, String>) -> Value {
-    let text = |file: &str| files.get(file).map_or("", |text| text.trim());
-    let number = |file| text(file).parse::<u64>().ok();
-    let table = |file| -> BTreeMap<&str, u64> {
-        let rows = text(file).lines().filter_map(|line| line.split_once(' '));
-        rows.filter_map(|(key, value)| Some((key, value.parse().ok()?))).collect()
-    };
+fn stats(figures: &Figures) -> Value {
+    let (number, table) = (|file| figures.number(file), |file| figures.table(file));
     let (cpu, memory, events) = (table("cpu.stat"), table("memory.stat"), table("memory.events"));
     let count = |key| cpu.get(key).copied().unwrap_or(0);
     let nanoseconds = |key| count(key).saturating_mul(1000);

@@ -17,7 +17,7 @@ use pvisor_protocol::{Reply, Request, run_hooks};
 use serde::Serialize;
 
 pub use self::create::CreateOptions;
-pub use self::events::Event;
+pub use self::events::{Event, Figures};
 pub use self::exec::ExecOptions;
 pub use self::foreground::Running;
 use crate::error::Context;
@@ -59,18 +59,29 @@ impl Runtime {
         Ok(Container { record: dir.load()?, dir })
     }
 
-    /// Finds a container by its id, or by a prefix that only its id has.
+    /// Finds a container by its id, or by a prefix that only its id has. Unless a root was chosen,
+    /// it also looks among those of Docker and containerd.
     pub fn find(&self, prefix: &ContainerId) -> Result<Container> {
         let mut matches = StateDir::all(&self.root)?;
+        if self.root == state::default_root() {
+            // runc's containers are there too.
+            let others = state::engine_roots().flat_map(|root| StateDir::all(&root)).flatten();
+            matches.extend(others.filter(|dir| dir.path.join(STAND_IN_SOCKET).exists()));
+        }
         matches.retain(|dir| dir.id.as_str().starts_with(prefix.as_str()));
+        if matches.iter().any(|dir| dir.id == *prefix) {
+            matches.retain(|dir| dir.id == *prefix);
+        }
         match &matches[..] {
-            [only] => self.container(&only.id),
-            [first, second, ..] if first.id != *prefix => {
-                let problem =
-                    format!("{prefix} starts both {} and {}; type more of it", first.id, second.id);
+            [] => Err(Error::NotFound { id: prefix.clone() }),
+            [only] => Ok(Container { record: only.load()?, dir: only.clone() }),
+            [first, second, ..] => {
+                let (first, second) = (&first.path, &second.path);
+                let problem = format!(
+                    "{prefix} could be {first:?} or {second:?}; type more of it, or give --root"
+                );
                 Err(Error::invalid("container id", problem))
             }
-            _ => self.container(prefix),
         }
     }
 

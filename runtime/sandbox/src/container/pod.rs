@@ -34,12 +34,14 @@ fn companions<'a>(root: &Path, record: &'a Record) -> Result<impl Iterator<Item 
 pub fn fit(root: &Path, record: &Record, monitor: &Monitor) -> Result<Limits> {
     let (live, stopped): (Vec<_>, Vec<_>) =
         companions(root, record)?.partition(|c| c.status() != Status::Stopped);
-    let limits = live.iter().chain([record]).map(|member| member.resources.memory_limit());
-    let memory = monitor.grow(resources::vm_memory(limits, record.default_memory))?;
     // The cgroup that holds the VM stays until its container is deleted, stopped or not.
-    let holder = live.iter().chain(&stopped).filter(|companion| companion.holds_vm);
-    for member in holder.chain([record]) {
-        let serves_one = live.is_empty() && member.id == record.id;
+    let holder = live.iter().chain(&stopped).find(|companion| companion.holds_vm);
+    let home = holder.unwrap_or(record);
+    let room = resources::ram_under(home.cgroup.inherited_memory_limit(&home.id), home.vm.emulated);
+    let needs = live.iter().chain([record]).map(Record::memory_need);
+    let memory = monitor.grow(resources::vm_memory(needs, record.default_memory).min(room))?;
+    for member in holder.into_iter().chain([record]) {
+        let serves_one = live.is_empty() && member.id == record.id && !member.is_sandbox;
         member.cgroup.limit(&member.id, &HostLimits::new(member, memory.ram, serves_one))?;
     }
     Ok(Limits {
@@ -48,10 +50,26 @@ pub fn fit(root: &Path, record: &Record, monitor: &Monitor) -> Result<Limits> {
     })
 }
 
+/// Makes a pod's VM as likely a victim of the host's OOM killer as the least likely of its containers.
+/// The sandbox's own score would protect even a pod that has asked for no memory.
+pub fn share_oom_score(root: &Path, record: &Record) -> Result<()> {
+    let score =
+        |member: Record| StateDir::at(root, &member.id).config().ok()?.process?.oom_score_adj;
+    let lowest =
+        members(root, record)?.into_iter().filter(|m| !m.is_sandbox).filter_map(score).min();
+    if let Some((monitor, score)) = record.monitor.filter(|monitor| monitor.is_alive()).zip(lowest)
+    {
+        // Lowering it may need a privilege that we lack.
+        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", monitor.pid), score.to_string());
+    }
+    Ok(())
+}
+
 /// Moves the VM out of the cgroup of `leaving`, if other containers still run in it. Returns whether
-/// any do.
+/// any do. Those without a cgroup of their own end with their sandbox.
 pub fn hand_over(root: &Path, leaving: &Record) -> Result<bool> {
-    let heirs: Vec<_> = members(root, leaving)?.into_iter().skip(1).collect();
+    let mut heirs: Vec<_> = members(root, leaving)?.into_iter().skip(1).collect();
+    heirs.retain(|heir| !(leaving.holds_vm && heir.cgroup.is_borrowed()));
     if !leaving.holds_vm {
         return Ok(!heirs.is_empty());
     }

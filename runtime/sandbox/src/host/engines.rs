@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use toml_edit::DocumentMut;
 
+use super::containerd;
 use super::setup::read_toml;
 use crate::settings::{self, find_program};
 use crate::{Error, Result, process};
@@ -25,6 +26,7 @@ const PODMAN_LISTS: [(&str, &[&str]); 3] = [
 pub enum Engine {
     Podman,
     Docker,
+    Containerd,
 }
 
 impl Engine {
@@ -33,13 +35,17 @@ impl Engine {
         let podman = find_program("podman").map(|_| Self::Podman);
         let docker =
             find_program("dockerd").filter(|_| process::is_real_root()).map(|_| Self::Docker);
-        podman.into_iter().chain(docker)
+        let shim = std::env::current_exe().map(|ours| ours.with_file_name(containerd::SHIM));
+        let containerd = find_program("containerd")
+            .filter(|_| process::is_real_root() && shim.is_ok_and(|shim| shim.is_file()));
+        podman.into_iter().chain(docker).chain(containerd.map(|_| Self::Containerd))
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Podman => "podman",
             Self::Docker => "docker",
+            Self::Containerd => "containerd",
         }
     }
 
@@ -47,6 +53,7 @@ impl Engine {
         match self {
             Self::Podman => "use `podman --runtime pvisor run`",
             Self::Docker => "after `systemctl reload docker`, use `docker run --runtime pvisor`",
+            Self::Containerd => "after `systemctl restart containerd`, use the handler `pvisor`",
         }
     }
 
@@ -62,6 +69,14 @@ impl Engine {
                 let new = edit_docker(&old, runtime)
                     .map_err(|problem| Error::file(DOCKER_CONFIG, problem))?;
                 Ok(new.map(|text| (DOCKER_CONFIG.into(), text)))
+            }
+            Self::Containerd => {
+                let path = Path::new(containerd::CONFIG);
+                let shim = Path::new(runtime).with_file_name(containerd::SHIM);
+                let new = containerd::edit(read_toml(path)?, &shim.to_string_lossy());
+                Ok(new
+                    .map_err(|problem| Error::file(path, problem))?
+                    .map(|text| (path.into(), text)))
             }
         }
     }

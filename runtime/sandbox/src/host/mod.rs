@@ -1,5 +1,6 @@
 //! Preparing a host to run pVisor, and checking that it can.
 
+mod containerd;
 mod doctor;
 mod engines;
 mod kernel;

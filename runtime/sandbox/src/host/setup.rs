@@ -70,7 +70,7 @@ pub fn setup(options: &SetupOptions, mut say: impl FnMut(String)) -> Result<()> 
     });
 
     if edits.is_empty() {
-        say("engines: neither Podman nor Docker is installed; run this again once one is".into());
+        say("engines: none of Podman, Docker and containerd is installed; run this again once one is".into());
     }
     for (engine, edit) in edits {
         let name = engine.name();

@@ -4,6 +4,7 @@
 //! or an architecture from a newer engine is a warning.
 
 mod config;
+mod cri;
 mod features;
 mod lenient;
 mod resources;

@@ -30,11 +30,16 @@ pub struct Plan {
     pub namespaces: Namespaces,
     pub mounts: Vec<Mount>,
     pub devices: Devices,
+    /// For the sandbox of a Kubernetes pod: what the pod's containers will have together.
+    pub pod_resources: Option<oci::Resources>,
+    /// Whether it is a later container of such a pod. Its companion is then the sandbox.
+    pub joins_sandbox: bool,
 }
 
 impl Plan {
-    /// `root` is searched for containers whose namespaces this one shares.
-    pub fn new(bundle: &Path, root: &Path) -> Result<Self> {
+    /// `root` is searched for containers whose namespaces this one shares. Annotations about a pod
+    /// count only `for_shim`.
+    pub fn new(bundle: &Path, root: &Path, for_shim: bool) -> Result<Self> {
         let bundle =
             std::path::absolute(bundle).cannot(format_args!("find the bundle {bundle:?}"))?;
         let bundle: PathBuf = bundle.components().collect();
@@ -62,11 +67,26 @@ impl Plan {
                 )
             })?;
 
-        let namespaces = Namespaces::new(&config.linux, root)?;
+        let sandbox = config.sandbox_to_join().filter(|_| for_shim);
+        let namespaces = Namespaces::new(&config.linux, root, sandbox)?;
+        let joins_sandbox = sandbox.is_some();
+        let pod_resources = if for_shim { config.pod_resources()? } else { None };
         let mut devices = Devices::new(&config)?;
         let mounts = mounts::classify(&config.mounts, &bundle, &mut devices)?;
         let read_only = declared.readonly;
-        Ok(Self { bundle, rootfs, read_only, text, config, process, namespaces, mounts, devices })
+        Ok(Self {
+            bundle,
+            rootfs,
+            read_only,
+            text,
+            config,
+            process,
+            namespaces,
+            mounts,
+            devices,
+            pod_resources,
+            joins_sandbox,
+        })
     }
 }
 

@@ -61,7 +61,8 @@ pub fn of_process(pid: impl std::fmt::Display) -> Result<BTreeMap<Namespace, u64
 }
 
 impl Namespaces {
-    pub fn new(linux: &oci::Linux, root: &Path) -> Result<Self> {
+    /// With a `sandbox`, the container joins its VM even if they share no namespace.
+    pub fn new(linux: &oci::Linux, root: &Path, sandbox: Option<&str>) -> Result<Self> {
         let listed = list(linux)?;
         let host = of_process("self")?;
         let mut sources = BTreeMap::new();
@@ -81,10 +82,20 @@ impl Namespaces {
             sources.insert(kind, source);
         }
 
-        let mut others = if wanted.is_empty() { Vec::new() } else { running(root)? };
+        let is_alone = wanted.is_empty() && sandbox.is_none();
+        let mut others = if is_alone { Vec::new() } else { running(root)? };
         let is_in = |other: &Record, kind, inode| other.namespaces.get(kind) == Some(inode);
         let shares = |other: &&Record| wanted.iter().any(|(kind, inode)| is_in(other, kind, inode));
-        let companion = others.iter().find(shares).cloned();
+        let companion = match sandbox {
+            Some(id) => {
+                let found = others.iter().find(|other| other.id.as_str() == id).cloned();
+                let problem = || format!("the sandbox {id:?} is not running; start the pod again");
+                Some(found.ok_or_else(|| {
+                    Error::invalid("annotation io.kubernetes.cri.sandbox-id", problem())
+                })?)
+            }
+            None => others.iter().find(shares).cloned(),
+        };
         let monitor = companion.as_ref().and_then(|companion| companion.monitor);
         if others.iter().filter(shares).any(|other| other.monitor != monitor) {
             let reason = "the namespaces to join belong to different VMs";

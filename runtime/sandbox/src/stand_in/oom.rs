@@ -8,6 +8,8 @@ use rustix::fs::{Mode, OFlags};
 use crate::state::Record;
 use crate::{process, sys};
 
+/// The default one does nothing.
+#[derive(Default)]
 pub struct OomReporter {
     /// Podman looks for a file named `oom` in this directory.
     bundle: Option<File>,

@@ -5,6 +5,7 @@ mod exec;
 mod files;
 mod memory;
 mod network;
+mod pod;
 mod stdout;
 
 use crate::harness::Benchmark;
@@ -14,6 +15,7 @@ pub const ALL: &[Benchmark] = &[
     cold_start::BENCHMARK,
     memory::BENCHMARK,
     exec::BENCHMARK,
+    pod::BENCHMARK,
     stdout::BENCHMARK,
     network::BENCHMARK,
     files::SEVEN_TOOLS,

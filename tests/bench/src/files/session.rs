@@ -112,7 +112,7 @@ impl<'a> Session<'a> {
     pub fn counters(&self) -> Result<Option<Counters>> {
         match (&self.runner, self.system) {
             (Runner::Container(container, _), System::Pvisor) => {
-                Counters::parse(&container.inspect()?).map(Some)
+                Counters::parse(&container.inspect(&[])?).map(Some)
             }
             _ => Ok(None),
         }

@@ -1,0 +1,71 @@
+use pvisor_blackbox::Scene;
+use serde_json::json;
+
+use crate::{Pod, container, share_node};
+
+#[test]
+fn a_pod_is_one_vm_that_follows_its_annotations_and_is_replaced_if_it_dies() {
+    let _node = share_node();
+    let idle = |name| container(name, "exec sleep 9999", json!({}));
+    let spec = json!({"hostNetwork": true, "hostIPC": true, "containers": [idle("a"), idle("b")]});
+    let pod =
+        Pod::create(Scene::default(), json!({"pvisor.vcpus": "1", "pvisor.memory": "256Mi"}), spec);
+    pod.wait_for("condition=Ready");
+    let id = pod.status(".containerStatuses[0].containerID[13:]").ok().to_owned();
+    let vm = pod.sh(&format!("$PVISOR_BIN inspect --json {id}")).json();
+    assert_eq!((&vm["vcpus"], &vm["memory"]), (&json!(1), &json!(256 << 20)), "{vm}");
+    assert_eq!(vm["containers"].as_array().map(Vec::len), Some(3), "{vm}");
+
+    pod.sh(&format!("kill -KILL {}", vm["monitor_pid"])).ok();
+    pod.wait_for("jsonpath={.status.containerStatuses[1].restartCount}=1");
+    pod.wait_for("condition=Ready");
+    pod.status(".containerStatuses[].lastState.terminated.exitCode").prints("255\n255");
+}
+
+#[test]
+fn a_bad_annotation_shows_in_describe() {
+    let _node = share_node();
+    let spec = json!({"containers": [container("a", "true", json!({}))]});
+    let pod = Pod::create(Scene::default(), json!({"pvisor.memroy": "1Gi"}), spec);
+    let complaint = r#"invalid annotation "pvisor.memroy": use pvisor.memory"#;
+    pod.eventually(&format!("kubectl describe pod $N | grep -om1 '{complaint}'"), complaint);
+}
+
+/// There is no controller to run a DaemonSet, so this runs its pod. The node's `/etc`, `/usr/local`
+/// and `/var/lib` are those of `tests/engines`.
+#[test]
+fn the_installer_makes_a_node_ready() {
+    let _node = share_node();
+    let dir = pvisor_blackbox::repository().join("integration/kubernetes/installer");
+    let scene = Scene::after(&format!(
+        "mkdir files; cp {dir:?}/install-node $PVISOR_BIN ${{PVISOR_BIN%/*}}/containerd-shim-pvisor-v2 files/
+        cp $PVISOR_KERNEL files/vmlinux"
+    ));
+    let set = scene.sh(&format!(
+        "kubectl create --validate=false --dry-run=server -o json -f {dir:?}/daemon-set.yaml"
+    ));
+    let mut spec = set.json()["spec"]["template"]["spec"].take();
+    spec["runtimeClassName"] = json!(null);
+    spec["dnsPolicy"] = json!("Default");
+    // Busybox with a volume stands for the image.
+    spec["containers"][0]["image"] = crate::IMAGE.into();
+    spec["initContainers"][0]["image"] = crate::IMAGE.into();
+    let add = |list: &mut serde_json::Value, item| list.as_array_mut().unwrap().push(item);
+    add(
+        &mut spec["volumes"],
+        json!({"name": "files", "hostPath": {"path": scene.dir().join("files")}}),
+    );
+    add(
+        &mut spec["initContainers"][0]["volumeMounts"],
+        json!({"name": "files", "mountPath": "/pvisor"}),
+    );
+    // The tests' own settings name another kernel.
+    spec["initContainers"][0]["env"] =
+        json!([{"name": "PVISOR_CONFIG", "value": scene.dir().join("settings")}]);
+    spec["initContainers"][0]["args"] = json!(["--allow-emulation"]);
+
+    let pod = Pod::start(scene, spec);
+    let verdict = r#"/usr/local/bin/pvisor doctor --json | jq -r '.checks[] | select(.name == "containerd") | .verdict'"#;
+    pod.sh(verdict).prints("ok");
+    pod.sh("containerd config dump | grep -c /usr/local/bin/containerd-shim-pvisor-v2").prints("1");
+}
