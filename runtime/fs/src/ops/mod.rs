@@ -153,16 +153,19 @@ impl State {
         };
         self.end_session();
         let journal = feature::JOURNAL | feature::HOST_CHANGES;
+        let mut max_readahead = offer.max_readahead;
         if offered & journal == journal && self.open_journal(request.input.read()?) {
             // Such a peer spins for a reply, which is quicker than being interrupted for it.
             wanted = wanted & !feature::ASYNC_READ | feature::JOURNAL;
+            // It waits for each window, so it gets twice the usual one. More wastes its memory.
+            max_readahead = 256 << 10;
         }
         let features = offered & wanted;
         self.features = Some(features);
         Ok(Answer::of(&InitOut {
             major: abi::MAJOR,
             minor: abi::MINOR.min(offer.minor),
-            max_readahead: offer.max_readahead,
+            max_readahead,
             flags: features as u32,
             flags2: (features >> 32) as u32,
             max_background: 64,

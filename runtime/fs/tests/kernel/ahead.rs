@@ -52,6 +52,29 @@ fn a_cold_tree_costs_a_round_trip_for_each_file_and_directory_and_a_warm_one_non
     }
 }
 
+#[test]
+fn a_directory_that_the_guest_made_is_listed_without_asking_until_the_host_adds_to_it() {
+    for caching in [Caching::Private, Caching::Shared] {
+        let vm = Machine::boot(caching);
+        let listings = || {
+            let requests = vm.server.counters().requests;
+            requests
+                .iter()
+                .filter(|(name, _)| name.starts_with("READDIR"))
+                .map(|(_, n)| n)
+                .sum::<u64>()
+        };
+        vm.sh("mkdir -p d/sub large; cd d; touch a b; rm a; ln -s b c; cd ../large; seq 900 | xargs touch");
+        let before = listings();
+        assert_eq!(vm.sh("ls -aF d"), "./\n../\nb\nc@\nsub/");
+        assert_eq!(listings(), before, "{caching:?}");
+
+        vm.on_host("touch d/new");
+        vm.sync();
+        assert_eq!(vm.sh("ls d; ls large | wc -l; rm -r d large; ls"), "b\nc\nnew\nsub\n900");
+    }
+}
+
 /// Commands on a few names, so that they meet. Each prints whether it worked.
 fn random_script(random: &mut fastrand::Rng) -> String {
     let path = |random: &mut fastrand::Rng| {
