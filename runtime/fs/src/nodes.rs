@@ -97,6 +97,10 @@ pub struct Node {
     pub copied_up: bool,
     /// The host no longer has it.
     pub gone: bool,
+    /// The guest appends to it, as to a log that the host may move away at any time.
+    pub appended: bool,
+    /// Why it lacks data that the guest was told it has.
+    pub damage: Option<Errno>,
     alias: Option<Box<Alias>>,
 }
 
@@ -213,6 +217,8 @@ impl Nodes {
             contended: false,
             copied_up: alias.is_some_and(|alias| alias.ino != 0),
             gone: false,
+            appended: false,
+            damage: None,
             alias: alias.map(Box::new),
         };
         if stat.kind() == FileType::Socket {

@@ -256,6 +256,7 @@ impl State {
     /// microseconds looks like the echo. It is caught by the size, by that writer's next write or
     /// close, by an earlier write of its, or else by the next [`Self::announce_everything`].
     pub fn wrote(&mut self, id: NodeId, object: &Shared, size: Option<u64>) -> Result<Stat> {
+        self.journal.clock.follow_posted(object);
         self.hear_except(vec![Echo::Data(id)]);
         let (stat, _) = self.restamp(id, object)?;
         let node = self.nodes.get(id)?;

@@ -5,6 +5,7 @@
 //! Only then may it post changes, because only then does the server know that the disk has room.
 
 mod batch;
+mod clock;
 mod records;
 mod ring;
 mod traits;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use self::batch::Batch;
+use self::clock::Clock;
 pub use self::ring::{Memory, Ring};
 use crate::abi::{JournalOffer, Post, board};
 use crate::buffers::Buffers;
@@ -37,6 +39,7 @@ pub struct Journal {
     pub memory: Option<Arc<dyn Memory>>,
     pub ring: Option<Arc<Ring>>,
     pub timer: OwnedFd,
+    pub clock: Clock,
     /// Ticks since the last work, while the timer runs.
     idle: Option<u32>,
     room_checked: Instant,
@@ -53,6 +56,7 @@ impl Journal {
             memory: None,
             ring: None,
             timer: timer::new()?,
+            clock: Clock::default(),
             idle: None,
             room_checked: Instant::now(),
             batch: None,
@@ -85,7 +89,7 @@ impl State {
     /// Notes that the guest is using files.
     pub fn keep_journal_awake(&mut self) {
         let Some(ring) = self.journal.ring.clone() else { return };
-        ring.show_time();
+        ring.show_time(self.journal.clock.now());
         if self.journal.idle.replace(0).is_none() {
             self.check_disks();
             ring.store(board::AWAKE, true);
@@ -103,7 +107,7 @@ impl State {
         }
         if idle < IDLE_TICKS {
             self.journal.idle = Some(idle + 1);
-            ring.show_time();
+            ring.show_time(self.journal.clock.now());
             self.check_disks();
             timer::start(&self.journal.timer, if idle == 0 { BUSY_TICK } else { IDLE_TICK });
         } else {

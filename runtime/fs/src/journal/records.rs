@@ -24,6 +24,7 @@ impl State {
             op::RELEASE | op::RELEASEDIR => self.posted_release(post),
             _ => {
                 self.inform_batch();
+                self.journal.clock.posted(post.time);
                 if let Err(errno) = self.posted_change(post, payload) {
                     self.take_back(post, payload, errno);
                 }
@@ -48,18 +49,19 @@ impl State {
 
     /// Makes the guest forget a change that it has made in its caches only.
     fn take_back(&mut self, post: Post, mut payload: Buffers<'_>, errno: Errno) {
-        // A change on the host got in the way, which might as well have come a moment later.
         self.hear();
-        let overtaken = !self.coherence.channel.is_settled()
-            && (matches!(errno, Errno::STALE | Errno::NOENT)
-                || (post.opcode == op::RMDIR && errno == Errno::NOTEMPTY));
         let mut change = Change::of(post.node, CONTENTS);
-        if !overtaken {
+        if !self.is_overtaken(post, errno) {
             let errno =
                 if matches!(errno, Errno::NOSPC | Errno::DQUOT) { errno } else { Errno::IO };
             change.record.error = errno.raw_os_error() as u32;
             self.journal.loss = Some(errno);
             self.counters.lost += 1;
+            if let (op::WRITE | op::SETATTR, Ok(node)) =
+                (post.opcode, self.nodes.get_mut(post.node))
+            {
+                node.damage = Some(errno);
+            }
             self.journal.ring.iter().for_each(|ring| ring.store(board::ROOMY, false));
         }
         self.announce(change);
@@ -75,11 +77,26 @@ impl State {
         }
     }
 
+    /// Whether a change on the host got in the way that might as well have come a moment later. For
+    /// new data that is only a deletion: a file that was moved would have kept it.
+    fn is_overtaken(&self, post: Post, errno: Errno) -> bool {
+        let is_deleted = |id| self.nodes.get(id).map_or(true, |node| node.deleted || node.gone);
+        let is_missing = matches!(errno, Errno::STALE | Errno::NOENT);
+        !self.coherence.channel.is_settled()
+            && match post.opcode {
+                op::WRITE | op::SETATTR => is_missing && is_deleted(post.node),
+                op::CREATE | op::MKDIR | op::SYMLINK => is_missing && is_deleted(post.dir),
+                op::RMDIR => is_missing || errno == Errno::NOTEMPTY,
+                _ => is_missing,
+            }
+    }
+
     fn posted_open(&mut self, post: Post) -> Result<()> {
         let access = match self.nodes.get(post.node)?.kind {
             FileType::Directory => Access::READ,
             FileType::RegularFile => {
                 self.journal.batch.iter_mut().for_each(|batch| batch.opened.push(post.node));
+                self.nodes.get_mut(post.node)?.appended |= appends(post);
                 Access::of(post.flags)
             }
             _ => return Err(Errno::PERM),
@@ -100,6 +117,7 @@ impl State {
         let is_last_user = self.nodes.get(id).is_ok_and(|node| {
             (node.writers, node.readers) == (1, handle.access.read.into())
                 && !node.names.is_empty()
+                && !node.appended
                 && id != node.export
         });
         // The batch will look at this file anyway, which saves doing so now.
@@ -160,6 +178,7 @@ impl State {
         }
         match kind {
             FileType::RegularFile => {
+                self.nodes.get_mut(id)?.appended = appends(post);
                 self.add_posted_handle(id, post.value, Access::of(post.flags))?
             }
             FileType::Directory => {
@@ -239,6 +258,7 @@ impl State {
         if self.nodes.child(new_dir, new) == Some(id) {
             return Ok(());
         }
+        self.check_may_replace(id, new_dir, new)?;
         let flags = RenameFlags::from_bits_retain(post.flags) & RenameFlags::NOREPLACE;
         let (from, to) = (self.directory(old_dir)?, self.directory(new_dir)?);
         self.copying_up(id, || from.rename(old, &*to, new, flags))?;
@@ -261,11 +281,10 @@ impl State {
 
     fn posted_write(&mut self, post: Post, mut data: Buffers<'_>) -> Result<()> {
         let (id, mut offset) = (post.node, post.value);
-        let appends = post.flags as i32 & libc::O_APPEND != 0;
         let object = self.posted_file(id)?;
         self.touch(id, Time::from_nanoseconds(post.time), true);
         while data.len() > 0 {
-            let len = object.write(data, (!appends).then_some(offset))?;
+            let len = object.write(data, (!appends(post)).then_some(offset))?;
             if len == 0 {
                 return Err(Errno::IO);
             }
@@ -312,20 +331,29 @@ impl State {
             }
         });
         if has(set::SIZE) {
+            self.nodes.get_mut(id)?.damage = None;
             self.stop_writing(id);
         }
         Ok(())
     }
 }
 
+fn appends(post: Post) -> bool {
+    post.flags as i32 & libc::O_APPEND != 0
+}
+
 /// The host has just made what the guest meant to make, so the guest's comes second.
 fn take_over(parent: &Shared, name: &Name, post: Post) -> Result<(Shared, Stat)> {
     let (object, stat) = parent.lookup(name)?;
     match (post.opcode, stat.kind()) {
+        // The guest has checked no permission on it.
+        _ if ![0, stat.uid].contains(&post.uid) => Err(Errno::EXIST),
         (op::MKDIR, FileType::Directory) => Ok((object, stat)),
         (op::CREATE, FileType::RegularFile) if post.flags as i32 & libc::O_EXCL == 0 => {
             let object = object.open(Access::BOTH)?;
-            object.update(Update::Size(0))?;
+            if post.flags as i32 & libc::O_TRUNC != 0 {
+                object.update(Update::Size(0))?;
+            }
             Ok((object, stat))
         }
         _ => Err(Errno::EXIST),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rustix::time::{ClockId, clock_gettime};
 use vm_memory::{Bytes, VolatileSlice};
 
 use crate::abi::{JournalOffer, board};
@@ -52,9 +51,7 @@ impl Ring {
     }
 
     /// Shows the guest the clock by which the host stamps files.
-    pub fn show_time(&self) {
-        let now = clock_gettime(ClockId::RealtimeCoarse);
-        let now = now.tv_sec.saturating_mul(1_000_000_000).saturating_add(now.tv_nsec);
+    pub fn show_time(&self, now: i64) {
         if let Some(board) = self.board() {
             let _ = board.store(now, board::NOW, Ordering::Release);
         }

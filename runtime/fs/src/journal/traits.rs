@@ -26,6 +26,7 @@ impl State {
         let local = matches!(node.medium, Medium::Local | Medium::Overlay);
         let steady = (local || node.medium == Medium::Fuse) && self.host.can_read(stat);
         let pliant = local
+            && node.damage.is_none()
             && self.exports.get(&node.export).is_some_and(|export| export.pliant)
             && self.nodes.get(node.export).is_ok_and(|r| r.identity.mount == stat.identity.mount)
             && !matches!(node.kind, FileType::BlockDevice | FileType::CharacterDevice)

@@ -83,6 +83,7 @@ impl State {
         }
         if has(set::SIZE) {
             object.update(Update::Size(new.size))?;
+            self.nodes.get_mut(id)?.damage.take_if(|_| new.size == 0);
         }
         if has(set::ATIME | set::MTIME) {
             let time = |given, now, tv_sec, nanoseconds: u32| match (has(given), has(now)) {

@@ -82,7 +82,8 @@ impl State {
             return;
         };
         node.newborn = false;
-        let needs_descriptor = node.is_open() || node.names.is_empty() || id == node.export;
+        let needs_descriptor =
+            node.is_open() || node.appended || node.names.is_empty() || id == node.export;
         let writer = self.descriptors.get(Key::Node(id)).filter(|held| held.access().write);
         match writer.map(|writer| needs_descriptor.then(|| writer.open(Access::NONE))) {
             Some(Some(Ok(object))) => self.hold(id, object),
@@ -237,6 +238,7 @@ impl State {
     pub(super) fn fsync(&mut self, mut request: Request<'_>) -> Result<Answer> {
         let (id, FsyncIn { handle, flags, .. }) = (request.header.node, request.input.read()?);
         self.journal.report_loss()?;
+        self.nodes.get(id)?.damage.map_or(Ok(()), Err)?;
         let access = self.handle(id, handle)?.access;
         let object = match self.nodes.get(id)?.is_dir() {
             true => self.directory(id)?.open(Access::READ)?,

@@ -66,6 +66,9 @@ impl State {
                 if learns && self.caching == Caching::Shared {
                     self.hear();
                 }
+                if !learns {
+                    self.journal.clock.served();
+                }
                 self.keep_journal_awake();
                 return answer;
             }

@@ -143,6 +143,15 @@ impl State {
         if same { Ok(()) } else { Err(Errno::XDEV) }
     }
 
+    /// A file that has lost posted data must not take a good one's place, whoever heard of the loss.
+    pub fn check_may_replace(&self, id: NodeId, dir: NodeId, name: &Name) -> Result<()> {
+        self.nodes
+            .get(id)?
+            .damage
+            .filter(|_| self.nodes.child(dir, name).is_some())
+            .map_or(Ok(()), Err)
+    }
+
     fn named(&mut self, dir: NodeId, name: &Name) -> Named {
         let id = self.nodes.child(dir, name)?;
         Some((id, self.object(id).ok()?))
@@ -205,6 +214,7 @@ impl State {
         let (from, to) = (self.directory(old_dir)?, self.directory(new_dir)?);
         let moved = self.named(old_dir, &old);
         let other = if exchange { self.named(new_dir, &new) } else { self.victim(new_dir, &new)? };
+        moved.iter().try_for_each(|(id, _)| self.check_may_replace(*id, new_dir, &new))?;
         from.rename(&old, &*to, &new, flags)?;
 
         let (moved_id, other_id) = (moved.as_ref().map(|m| m.0), other.as_ref().map(|o| o.0));

@@ -65,7 +65,12 @@ impl Poster {
     }
 
     fn create(&mut self, dir: u64, name: &str, serial: u64, data: &[u8]) -> u64 {
-        let (node, mode, flags) = (GUEST_ID | serial, libc::S_IFREG | 0o644, libc::O_WRONLY as u32);
+        self.create_with(libc::O_TRUNC, dir, name, serial, data)
+    }
+
+    fn create_with(&mut self, flags: i32, dir: u64, name: &str, serial: u64, data: &[u8]) -> u64 {
+        let (node, mode) = (GUEST_ID | serial, libc::S_IFREG | 0o644);
+        let flags = (libc::O_WRONLY | flags) as u32;
         let file = Post { dir, node, value: node, mode, flags, ..Post::default() };
         self.post(Post { opcode: op::CREATE, ..file }, &named(&(), name));
         self.post(Post { opcode: op::WRITE, value: 0, ..file }, data);
@@ -125,6 +130,9 @@ fn a_change_that_fails_is_reported_and_takes_no_good_file_with_it() {
 
     assert_eq!(poster.client.create(dir, "next"), Err(Errno::NOSPC));
     assert!(poster.client.create(dir, "next").is_ok());
+    // The writer may not be the one who heard of it.
+    let rename = [dir.as_bytes(), b"new\0precious\0"].concat();
+    assert_eq!(poster.client.call(op::RENAME, dir, &rename), Err(Errno::NOSPC));
     assert_eq!(std::fs::read(disk.join("precious")).unwrap(), b"old");
     let changes = poster.client.changes();
     assert!(changes.iter().any(|(c, _)| (c.node, c.error) == (node, libc::ENOSPC as u32)));
@@ -140,10 +148,28 @@ fn a_change_that_the_host_overtakes_is_no_loss() {
     poster.client.changes();
     poster.create(doomed, "f", 1, b"data");
     poster.create(root, "both", 2, b"guest");
-    poster.client.on_host("rmdir doomed; echo from the host >both");
+    poster.create_with(libc::O_APPEND, root, "log", 3, b"guest");
+    poster.client.on_host("rmdir doomed; echo from the host >both; printf host, >>log");
 
     assert_eq!(poster.client.server.counters().lost, 0);
-    poster.client.on_host("[ $(cat both) = guest ]");
+    poster.client.on_host("[ $(cat both) = guest ]; [ $(cat log) = host,guest ]");
+}
+
+#[test]
+fn a_write_to_a_file_that_the_host_moves_away_arrives_or_is_a_loss() {
+    for (flags, lost, text) in [(libc::O_APPEND, 0, "ab"), (libc::O_TRUNC, 1, "a")] {
+        let mut poster = Poster::new(Caching::Private);
+        let node = poster.create_with(flags, poster.client.root, "log", 1, b"a");
+        poster.client.server.drain();
+        let file =
+            Post { node, flags: (libc::O_WRONLY | libc::O_APPEND) as u32, ..Post::default() };
+        poster.post(Post { opcode: op::OPEN, value: GUEST_ID | 2, ..file }, &[]);
+        poster.post(Post { opcode: op::WRITE, value: 1, ..file }, b"b");
+        poster.client.on_host("mkdir old; mv log old");
+
+        assert_eq!(poster.client.server.counters().lost, lost);
+        poster.client.on_host(&format!("[ $(cat old/log) = {text} ]"));
+    }
 }
 
 #[test]
