@@ -6,6 +6,8 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -23,11 +25,9 @@ const PID_FILE: &str = "init.pid";
 /// What the container's stand-in and monitor log, for as long as they run.
 const LOG: &str = "log.json";
 
-/// The two programs are installed side by side.
-static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let beside = std::env::current_exe().map(|shim| shim.with_file_name("pvisor"));
-    beside.ok().filter(|path| path.is_file()).unwrap_or("pvisor".into())
-});
+/// The `pvisor` beside the shim. It is held open, so that a pod keeps its release through an upgrade.
+static PROGRAM: LazyLock<Option<File>> =
+    LazyLock::new(|| File::open(std::env::current_exe().ok()?.with_file_name("pvisor")).ok());
 
 pub struct Pvisor {
     runtime: Runtime,
@@ -124,7 +124,9 @@ impl Pvisor {
     }
 
     fn command(&self, log: &Path) -> Command {
-        let mut command = Command::new(&*PROGRAM);
+        let held = PROGRAM.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let mut command = Command::new(held.as_deref().unwrap_or("pvisor"));
+        command.arg0("pvisor");
         command.arg("--root").arg(&self.runtime.root).arg("--log").arg(log);
         command.arg("--log-format=json").current_dir(&self.bundle);
         command
@@ -157,11 +159,11 @@ impl Pvisor {
         let pid = command.arg("--").arg(self.id.as_str()).spawn().map(|child| child.id());
         // Its copies of the container's streams would keep them from ending.
         drop(command);
-        let pid = pid.cannot(format_args!("run {:?}, which belongs beside the shim", *PROGRAM))?;
+        let pid = pid.cannot("run pvisor, which belongs beside the shim")?;
         match (wait_pid(pid as i32, exits), self.relay(log)) {
             (0, _) => Ok(()),
             (_, Some(error)) => Err(Error::Other(error)),
-            (code, None) => Err(failure(format_args!("{:?} ended with status {code}", *PROGRAM))),
+            (code, None) => Err(failure(format_args!("pvisor ended with status {code}"))),
         }
     }
 

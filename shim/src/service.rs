@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use containerd_shim::api::{self, Empty};
@@ -10,6 +11,7 @@ use containerd_shim::protos::protobuf::well_known_types::any::Any;
 use containerd_shim::protos::protobuf::{Message, UnknownValueRef};
 use containerd_shim::protos::ttrpc::{self, Code};
 use containerd_shim::{Error, ExitSignal, Result, TtrpcContext, TtrpcResult, util};
+use crossbeam_channel::TryRecvError;
 
 use crate::events::Events;
 use crate::process::Process;
@@ -23,11 +25,21 @@ pub struct Service {
     tasks: Mutex<HashMap<String, Option<Arc<Task>>>>,
     events: Events,
     exit: Arc<ExitSignal>,
+    /// containerd has asked the shim to go, and will not ask again for a `create` that it gave up on.
+    dismissed: AtomicBool,
 }
 
 impl Service {
     pub fn new(namespace: String, events: Events, exit: Arc<ExitSignal>) -> Self {
-        Self { namespace, tasks: Mutex::default(), events, exit }
+        Self { namespace, tasks: Mutex::default(), events, exit, dismissed: false.into() }
+    }
+
+    fn exit_if_dismissed(&self) {
+        let tasks = lock(&self.tasks);
+        if tasks.is_empty() && self.dismissed.load(Ordering::SeqCst) {
+            self.events.flush();
+            self.exit.signal();
+        }
     }
 
     fn with_task<T>(&self, id: &str, act: impl FnOnce(&Arc<Task>) -> Result<T>) -> TtrpcResult<T> {
@@ -50,7 +62,7 @@ impl Service {
 impl containerd_shim::Task for Service {
     fn create(
         &self,
-        _: &TtrpcContext,
+        context: &TtrpcContext,
         request: api::CreateTaskRequest,
     ) -> TtrpcResult<api::CreateTaskResponse> {
         if !request.checkpoint.is_empty() {
@@ -61,9 +73,18 @@ impl containerd_shim::Task for Service {
             std::collections::hash_map::Entry::Vacant(place) => _ = place.insert(None),
             _ => return Err(taken("container", &request.id)),
         }
-        let task = Task::create(&request, settings.as_deref(), &self.namespace, &self.events);
-        let task =
-            task.inspect_err(|_| drop(lock(&self.tasks).remove(&request.id))).map_err(to_status)?;
+        let created = Task::create(&request, settings.as_deref(), &self.namespace, &self.events);
+        let task = created.map_err(to_status).and_then(|task| match context.cancel_rx.try_recv() {
+            Err(TryRecvError::Empty) => Ok(task),
+            _ => {
+                task.delete().map_err(to_status)?;
+                Err(status(Code::CANCELLED, "containerd has gone"))
+            }
+        });
+        let task = task.inspect_err(|_| {
+            lock(&self.tasks).remove(&request.id);
+            self.exit_if_dismissed();
+        })?;
         let pid = task.init.pid();
         lock(&self.tasks).insert(request.id, Some(task));
         Ok(api::CreateTaskResponse { pid, ..Default::default() })
@@ -180,6 +201,7 @@ impl containerd_shim::Task for Service {
         request: api::StatsRequest,
     ) -> TtrpcResult<api::StatsResponse> {
         self.with_task(&request.id, |task| {
+            task.pvisor.relay_log();
             let figures = task.pvisor.ask(|container| container.figures())?;
             let stats = Some(util::convert_to_any(Box::new(metrics::of(&figures)))?).into();
             Ok(api::StatsResponse { stats, ..Default::default() })
@@ -205,11 +227,8 @@ impl containerd_shim::Task for Service {
 
     /// containerd asks this after each container, and the shim goes with the last.
     fn shutdown(&self, _: &TtrpcContext, _: api::ShutdownRequest) -> TtrpcResult<Empty> {
-        let tasks = lock(&self.tasks);
-        if tasks.is_empty() {
-            self.events.flush();
-            self.exit.signal();
-        }
+        self.dismissed.store(true, Ordering::SeqCst);
+        self.exit_if_dismissed();
         Ok(Empty::new())
     }
 }

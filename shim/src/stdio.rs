@@ -138,6 +138,8 @@ impl Streams {
         let both = writer.and_then(|writer| Ok((writer, open_fifo(name, OFlags::RDONLY)?)));
         let (writer, holder) =
             both.cannot(format_args!("open the FIFO {name:?} while it has a reader"))?;
+        // A process has exited only once its output is in here.
+        let _ = rustix::pipe::fcntl_setpipe_size(&writer, 1 << 20);
         self.output_holders.push(holder);
         Ok(Some(writer))
     }

@@ -207,8 +207,16 @@ impl Task {
         let oom_kills = is_init.then(|| self.pvisor.ask(|c| c.oom_kills())).transpose()?;
         let (task, followed) = (self.clone(), process.clone());
         let follow = move || {
-            oom_kills.into_iter().for_each(|kills| task.report_oom_kills(kills));
-            let status = wait_pid(child.pid as i32, child.exits) as u32;
+            // Both end with the stand-in. Until then, the exits of all other children have to be read.
+            let status = thread::scope(|scope| {
+                let report = |kills| {
+                    thread::Builder::new().spawn_scoped(scope, || task.report_oom_kills(kills))
+                };
+                if let Some(Err(error)) = oom_kills.map(report) {
+                    log::warn!("{}: cannot watch for OOM kills: {error}", task.id);
+                }
+                wait_pid(child.pid as i32, child.exits) as u32
+            });
             task.report_exit(&followed, status);
         };
         thread::Builder::new().spawn(follow).cannot("start a thread")?;

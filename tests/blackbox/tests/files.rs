@@ -12,8 +12,8 @@ fn a_docker_daemon_runs_in_a_privileged_container() {
         dockerd --bridge none --iptables=false --storage-driver overlay2 >/w/log 2>&1 &
         until docker info >/dev/null 2>&1; do kill -0 $! || { tail /w/log >&2; exit 1; }; sleep 1; done
         tar -C /bin -c busybox | docker import - inner >/dev/null
-        docker run --name c --network none inner /busybox sh -c 'echo made >/f; rm /busybox'
-        docker diff c | sort; docker cp c:/f - | tar -xO";
+        docker run --name run --network none inner /busybox sh -c 'echo made >/f; rm /busybox'
+        docker diff run | sort; docker cp run:/f - | tar -xO";
     std::fs::write(scene.dir().join("script"), script).unwrap();
     scene
         .sh(&format!("podman run --rm {options} debian sh -e /w/script"))

@@ -37,8 +37,13 @@ pub fn fit(root: &Path, record: &Record, monitor: &Monitor) -> Result<Limits> {
     // The cgroup that holds the VM stays until its container is deleted, stopped or not.
     let holder = live.iter().chain(&stopped).find(|companion| companion.holds_vm);
     let home = holder.unwrap_or(record);
-    let room = resources::ram_under(home.cgroup.inherited_memory_limit(&home.id), home.vm.emulated);
+    let mut room =
+        resources::ram_under(home.cgroup.inherited_memory_limit(&home.id), home.vm.emulated);
     let needs = live.iter().chain([record]).map(Record::memory_need);
+    // The last step may pass the ceiling only if limits keep the containers from using all of it.
+    if needs.clone().any(|need| need.is_none()) {
+        room -= room.saturating_sub(home.vm.boot_memory) % resources::MEMORY_BLOCK;
+    }
     let memory = monitor.grow(resources::vm_memory(needs, record.default_memory).min(room))?;
     for member in holder.into_iter().chain([record]) {
         let serves_one = live.is_empty() && member.id == record.id && !member.is_sandbox;

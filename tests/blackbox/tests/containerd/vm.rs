@@ -65,3 +65,15 @@ fn a_killed_shim_is_an_exit_and_leaves_nothing() {
     scene.sh(script).ok();
     scene.eventually(REMAINS, "");
 }
+
+#[test]
+fn a_create_that_its_client_gives_up_on_leaves_nothing() {
+    let scene = Scene::default();
+    let script = r#"
+        bundle=/run/containerd/io.containerd.runtime.v2.task/k8s.io/$N
+        ctr run -d --null-io --runtime $TEST_SHIM --cgroup $TEST_CGROUP_PARENT/$N/$N localhost/busybox:1 $N &
+        until [ -e /run/containerd/pvisor/k8s.io/$N ]; do sleep 0.02; done
+        cut -c8- $bundle/address >socket; : >pids; kill -KILL $!"#;
+    scene.sh(script).ok();
+    scene.eventually(REMAINS, "");
+}
