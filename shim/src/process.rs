@@ -16,6 +16,8 @@ pub struct Process {
     /// Empty for a container's first process.
     pub exec_id: String,
     pub names: Names,
+    /// An exec's, as JSON.
+    pub specification: Vec<u8>,
     /// Held while its status changes and the event is published, which keeps events in order.
     turn: Mutex<()>,
     life: Mutex<Life>,
@@ -34,7 +36,7 @@ struct Life {
 }
 
 impl Process {
-    pub fn new(exec_id: String, names: Names) -> Self {
+    pub fn new(exec_id: String, names: Names, specification: Vec<u8>) -> Self {
         let (alive, exited) = bounded(0);
         let life = Life {
             status: Status::CREATED,
@@ -45,7 +47,7 @@ impl Process {
             alive: Some(alive),
         };
         let (turn, streams) = Default::default();
-        Self { exec_id, names, turn, life: Mutex::new(life), streams, exited }
+        Self { exec_id, names, specification, turn, life: Mutex::new(life), streams, exited }
     }
 
     pub fn turn(&self) -> MutexGuard<'_, ()> {

@@ -31,8 +31,7 @@ pub struct Task {
     namespace: String,
     pub pvisor: Pvisor,
     pub init: Arc<Process>,
-    /// Each with its specification.
-    execs: Mutex<HashMap<String, (Arc<Process>, Vec<u8>)>>,
+    execs: Mutex<HashMap<String, Arc<Process>>>,
     events: Events,
 }
 
@@ -51,7 +50,7 @@ impl Task {
             pvisor: Pvisor::new(namespace, &id, Path::new(&bundle))?,
             id,
             namespace: namespace.to_owned(),
-            init: Arc::new(Process::new(String::new(), names.clone())),
+            init: Arc::new(Process::new(String::new(), names.clone(), Vec::new())),
             execs: Mutex::default(),
             events: events.clone(),
         });
@@ -82,7 +81,7 @@ impl Task {
         if exec_id.is_empty() {
             return Ok(self.init.clone());
         }
-        let found = lock(&self.execs).get(exec_id).map(|(process, _)| process.clone());
+        let found = lock(&self.execs).get(exec_id).cloned();
         found.ok_or_else(|| {
             Error::NotFoundError(format!("container {} has no exec {exec_id:?}", self.id))
         })
@@ -96,10 +95,8 @@ impl Task {
             return Ok(false);
         }
         let (container_id, exec_id) = (self.id.clone(), exec_id.to_owned());
-        execs.insert(
-            exec_id.clone(),
-            (Arc::new(Process::new(exec_id.clone(), names)), specification),
-        );
+        let process = Process::new(exec_id.clone(), names, specification);
+        execs.insert(exec_id.clone(), Arc::new(process));
         self.events.publish(TaskExecAdded { container_id, exec_id, ..Default::default() });
         Ok(true)
     }
@@ -118,9 +115,8 @@ impl Task {
             });
             return Ok(());
         }
-        let specification = lock(&self.execs).get(&exec_id).map(|(_, json)| json.clone());
-        let specification = specification.ok_or_else(finished)?;
-        let started = self.launch(process, |wiring| self.pvisor.exec(&specification, wiring));
+        let started =
+            self.launch(process, |wiring| self.pvisor.exec(&process.specification, wiring));
         let child = started.inspect_err(|_| drop(process.retire()))?;
         process.set_status(Status::RUNNING);
         self.follow(process, child).inspect_err(|_| drop(process.signal(libc::SIGKILL)))?;
@@ -175,7 +171,7 @@ impl Task {
         self.pvisor.relay_log();
         rootfs::unmount(self.pvisor.bundle())?;
         let execs = std::mem::take(&mut *lock(&self.execs));
-        execs.values().for_each(|(process, _)| drop(process.retire()));
+        execs.values().for_each(|process| drop(process.retire()));
         let _turn = self.init.turn();
         let ending = self.init.retire();
         self.events.publish(TaskDelete {
@@ -260,8 +256,7 @@ impl Task {
 
     fn await_execs(&self) {
         let deadline = Instant::now() + EXEC_PATIENCE;
-        let execs: Vec<_> =
-            lock(&self.execs).values().map(|(process, _)| process.clone()).collect();
+        let execs: Vec<_> = lock(&self.execs).values().cloned().collect();
         for exec in execs {
             // One that is being started has the turn.
             drop(exec.turn());
