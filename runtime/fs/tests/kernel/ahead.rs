@@ -145,7 +145,10 @@ fn a_file_is_on_the_host_with_its_mtime_before_the_guest_speaks_of_it() {
 #[test]
 fn posted_and_awaited_writes_have_their_mtimes_in_order() {
     let vm = Machine::boot(Caching::Private);
-    vm.sh("for n in $(seq 30); do echo a >$n.a; dd if=/dev/zero of=$n.b bs=200k count=1 2>/dev/null; echo c >$n.c; done");
+    let large = "dd if=/dev/zero of=$n.b bs=200k count=1 status=none";
+    let script =
+        format!("for n in $(seq 30); do echo a >$n.a; {large}; echo c >$n.c; done; echo done");
+    assert_eq!(vm.sh(&script), "done");
     let names = (1..=30).flat_map(|n| ["a", "b", "c"].map(|kind| format!("{n}.{kind}")));
     let times: Vec<_> = names
         .map(|name| fs::metadata(vm.dir.path().join(name)).unwrap().modified().unwrap())
