@@ -23,6 +23,8 @@ use crate::{CgroupDriver, ContainerId, Error, Result, log};
 /// How long processes get to leave a cgroup that is being removed.
 const PATIENCE: Duration = Duration::from_secs(10);
 const MEMORY_LIMITS: [&str; 2] = ["memory.max", "memory.limit_in_bytes"];
+/// The extended attribute of a cgroup that pVisor has made.
+const MADE: &str = "trusted.pvisor.made";
 
 /// Without directories, the container has no cgroup on the host.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -249,7 +251,11 @@ impl Directory {
         }
         match fs::create_dir(dir) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            made => made?,
+            made => {
+                made?;
+                // Without the right to, only this container's removal takes it away again.
+                let _ = rustix::fs::setxattr(dir, MADE, b"", rustix::fs::XattrFlags::empty());
+            }
         }
         // A cgroup v1 cpuset takes no process until it has CPUs and memory nodes.
         if self.controllers.iter().any(|controller| controller == "cpuset") {
@@ -264,8 +270,12 @@ impl Directory {
 
     fn remove(&self) -> io::Result<()> {
         remove_tree(&self.path)?;
-        // A parent that has gained other children stays.
-        self.path.ancestors().take(self.made).skip(1).for_each(|dir| drop(fs::remove_dir(dir)));
+        // A parent that has gained other children stays, and goes with the last of them.
+        let is_ours = |(level, dir): &(usize, &Path)| {
+            *level < self.made || rustix::fs::getxattr(*dir, MADE, &mut [0u8; 1][..]).is_ok()
+        };
+        let parents = self.path.ancestors().enumerate().skip(1).take_while(is_ours);
+        parents.for_each(|(_, dir)| drop(fs::remove_dir(dir)));
         Ok(())
     }
 }

@@ -36,3 +36,19 @@ fn a_container_that_joins_namespaces_joins_the_vm_and_can_outlive_its_founder() 
     second.call(&["delete", "--force", "ID"]).ok();
     second.assert_nothing_left_behind();
 }
+
+#[test]
+fn a_parent_cgroup_that_was_made_for_one_container_goes_with_the_last() {
+    let first = Bundle::idle();
+    let parent = format!("{}-parent", first.id);
+    let create = |bundle: Bundle| {
+        let path = format!("/{parent}/{}", bundle.id);
+        bundle.with("/linux/cgroupsPath", path).started()
+    };
+    let both = [create(first), create(Bundle::idle())];
+    let count = format!("find /sys/fs/cgroup -maxdepth 2 -name {parent} | wc -l");
+    for (bundle, is_last) in both.iter().zip([false, true]) {
+        bundle.call(&["delete", "--force", "ID"]).ok();
+        assert_eq!(bundle.sh(&count).ok() == "0", is_last);
+    }
+}
