@@ -105,6 +105,7 @@ impl<'a> Pod<'a> {
         let create = api::CreateTaskRequest {
             id: id.clone(),
             bundle: text(bundle.path()),
+            stderr: stdout.clone(),
             stdout,
             ..Default::default()
         };
