@@ -19,7 +19,7 @@ demo: install
 	@scripts/demo "$(BINDIR)/pvisor"
 
 lint:
-	@scripts/lint
+	@scripts/limit 1500 scripts/lint
 
 test: lint
 	@scripts/test
