@@ -18,6 +18,7 @@ mod numbering;
 mod ops;
 mod parked;
 mod server;
+mod snapshot;
 mod state;
 mod timer;
 mod tree;
@@ -25,10 +26,14 @@ mod tree;
 use std::io;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 pub use counters::Counters;
 pub use journal::Memory;
 pub use mount::Mount;
 pub use server::Server;
+pub use snapshot::Held;
+pub use snapshot::saved::Saved;
 
 /// The result of a request: a failure reaches the guest as a bare errno.
 type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;
@@ -51,8 +56,8 @@ pub enum Outcome {
     Parked(Ticket),
 }
 
-/// Names a parked request. A server never uses a ticket twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Names a parked request. A server never uses a ticket twice, and a restore keeps them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Ticket(pub u64);
 
 #[derive(Debug, thiserror::Error)]

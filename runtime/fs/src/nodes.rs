@@ -71,7 +71,7 @@ pub struct Node {
     /// The root node of its export.
     pub export: NodeId,
     pub identity: Identity,
-    generation: u64,
+    pub generation: u64,
     pub kind: FileType,
     pub medium: Medium,
     /// Its count of hard links on the host, when last seen.
@@ -101,7 +101,7 @@ pub struct Node {
     pub appended: bool,
     /// Why it lacks data that the guest was told it has.
     pub damage: Option<Errno>,
-    alias: Option<Box<Alias>>,
+    pub alias: Option<Box<Alias>>,
 }
 
 impl Node {
@@ -133,7 +133,7 @@ pub struct Nodes {
     /// Finds the node of a file that turns up under another name.
     by_identity: HashMap<(NodeId, Identity), NodeId>,
     sockets: BTreeSet<NodeId>,
-    last_id: NodeId,
+    pub last_id: NodeId,
     name_count: usize,
     /// Nodes that lost a name, a child or a reference, and may have no use any more.
     loose: Vec<NodeId>,
@@ -185,11 +185,12 @@ impl Nodes {
     /// Adds a nameless node that the guest has made, and holds a reference to.
     pub fn insert_for_guest(&mut self, id: NodeId, export: NodeId, stat: &Stat, medium: Medium) {
         self.numbering.unshelve(export, stat);
-        let alias = Alias { ino: guest_ino(id), ..Alias::default() };
+        let alias = Alias { ino: guest_ino(id), made: true, ..Alias::default() };
         self.insert_as(id, export, stat, medium, Some(alias)).lookups = 1;
     }
 
-    fn insert_as(
+    /// Adds a nameless node under an id that no other has.
+    pub fn insert_as(
         &mut self,
         id: NodeId,
         export: NodeId,
@@ -215,7 +216,7 @@ impl Nodes {
             announced: 0,
             newborn: false,
             contended: false,
-            copied_up: alias.is_some_and(|alias| alias.ino != 0),
+            copied_up: alias.is_some_and(|alias| alias.made),
             gone: false,
             appended: false,
             damage: None,
@@ -246,9 +247,15 @@ impl Nodes {
         let node = self.get_mut(id)?;
         node.names.push((dir, name.clone()));
         node.deleted = false;
-        let key = (node.export, node.identity);
-        self.by_identity.insert(key, id);
+        self.enrol(id);
         Ok(())
+    }
+
+    /// Lets `id` be found by its identity.
+    pub fn enrol(&mut self, id: NodeId) {
+        if let Some(node) = self.nodes.get(&id) {
+            self.by_identity.insert((node.export, node.identity), id);
+        }
     }
 
     pub fn unlink(&mut self, dir: NodeId, name: &Name) -> Option<NodeId> {
@@ -270,6 +277,11 @@ impl Nodes {
     pub fn ancestry(&self, id: NodeId) -> impl Iterator<Item = (NodeId, &Node)> {
         let entry = |id| Some((id, self.get(id).ok()?));
         std::iter::successors(entry(id), move |(_, node)| entry(node.parent()?))
+    }
+
+    /// Whether names lead to `id` from the root of an export.
+    pub fn is_rooted(&self, id: NodeId) -> bool {
+        id != ROOT && self.ancestry(id).any(|(at, node)| at == node.export)
     }
 
     /// Stops finding `id` by its identity, which the host may give to another file.
@@ -340,6 +352,23 @@ impl Nodes {
         match node.alias.as_deref() {
             Some(alias) if alias.ino != 0 => Ok(alias.ino),
             _ => Ok(self.numbering.number(node.identity)),
+        }
+    }
+
+    /// Makes restored nodes show the inode numbers that they had, and no other file show them.
+    pub fn keep_numbers(&mut self, numbers: impl Iterator<Item = (NodeId, u64)> + Clone) {
+        // Reserving one node's number can displace another's, so go on until none has moved.
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            for (id, ino) in numbers.clone() {
+                let shown = self.inode_number(id);
+                if shown != Ok(ino) {
+                    moved |= self.numbering.reserve(ino);
+                    if let Ok(node) = self.get_mut(id) {
+                        node.alias.get_or_insert_default().ino = ino;
+                    }
+                }
+            }
         }
     }
 

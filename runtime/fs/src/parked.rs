@@ -1,15 +1,16 @@
 //! Requests that are answered later.
 
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use rustix::event::{EventfdFlags, eventfd};
 use zerocopy::IntoBytes;
 
 use crate::abi::OutHeader;
+use crate::snapshot::{ensure, is_count, saved};
 use crate::{Result, Ticket};
 
 /// The most slow jobs at once. Each has a thread and keeps one descriptor open.
@@ -33,17 +34,34 @@ pub fn reply_header(unique: u64, body: Result<usize>) -> OutHeader {
     }
 }
 
+/// Under one lock, so that a job's request is always in one of the two.
+#[derive(Default)]
+struct Mail {
+    replies: Vec<(Ticket, Vec<u8>)>,
+    jobs: Vec<Parked>,
+}
+
 struct Outbox {
-    replies: Mutex<Vec<(Ticket, Vec<u8>)>>,
+    mail: Mutex<Mail>,
     signal: OwnedFd,
-    jobs: AtomicUsize,
 }
 
 impl Outbox {
+    fn mail(&self) -> MutexGuard<'_, Mail> {
+        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn post(&self, request: Parked, body: Result<&[u8]>) {
         let header = reply_header(request.unique, body.map(<[u8]>::len));
         let reply = [header.as_bytes(), body.unwrap_or_default()].concat();
-        self.replies.lock().unwrap_or_else(PoisonError::into_inner).push((request.ticket, reply));
+        self.post_whole(request.ticket, reply);
+    }
+
+    fn post_whole(&self, ticket: Ticket, reply: Vec<u8>) {
+        let mut mail = self.mail();
+        mail.jobs.retain(|job| job.ticket != ticket);
+        mail.replies.push((ticket, reply));
+        drop(mail);
         // This fails only if the counter is full, and then it is readable already.
         let _ = rustix::io::write(&self.signal, &1u64.to_ne_bytes());
     }
@@ -58,7 +76,7 @@ pub struct Parking {
 impl Parking {
     pub fn new() -> Result<Parking> {
         let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let outbox = Outbox { replies: Mutex::default(), signal, jobs: AtomicUsize::new(0) };
+        let outbox = Outbox { mail: Mutex::default(), signal };
         Ok(Parking { outbox: Arc::new(outbox), last_ticket: 0, early_interrupts: VecDeque::new() })
     }
 
@@ -79,7 +97,7 @@ impl Parking {
     pub fn take_replies(&self) -> Vec<(Ticket, Vec<u8>)> {
         // Cleared first, so that a reply posted meanwhile signals again. EAGAIN means clear.
         let _ = rustix::io::read(&self.outbox.signal, &mut [0; 8]);
-        std::mem::take(&mut self.outbox.replies.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.outbox.mail().replies)
     }
 
     /// Runs `job` on a thread of its own and answers with its result. If no thread can be had,
@@ -94,17 +112,39 @@ impl Parking {
         let work = move || {
             let result = copy();
             drop(copy);
-            outbox.jobs.fetch_sub(1, Ordering::Relaxed);
             outbox.post(request, result.map(|()| &[][..]));
         };
         let builder = thread::Builder::new().name("fs-sync".into()).stack_size(128 << 10);
-        if self.outbox.jobs.fetch_add(1, Ordering::Relaxed) < MAX_JOBS
-            && builder.spawn(work).is_ok()
-        {
+        let mut mail = self.outbox.mail();
+        if mail.jobs.len() < MAX_JOBS && builder.spawn(work).is_ok() {
+            mail.jobs.push(request);
             return Ok(Some(request.ticket));
         }
-        self.outbox.jobs.fetch_sub(1, Ordering::Relaxed);
+        drop(mail);
         job().map(|()| None)
+    }
+
+    pub fn save(&self) -> saved::Parking {
+        let mail = self.outbox.mail();
+        let replies = mail.replies.iter().map(|(ticket, reply)| (ticket.0, reply.clone().into()));
+        saved::Parking {
+            last_ticket: self.last_ticket,
+            early_interrupts: self.early_interrupts.iter().copied().collect(),
+            replies: replies.collect(),
+            syncing: mail.jobs.iter().map(|request| (*request).into()).collect(),
+        }
+    }
+
+    /// The caller must answer the requests that were syncing.
+    pub fn restore(&mut self, saved: &saved::Parking) -> io::Result<()> {
+        let fits = is_count(saved.last_ticket) && saved.early_interrupts.len() <= EARLY_INTERRUPTS;
+        ensure(fits, "parked requests are out of range")?;
+        self.last_ticket = saved.last_ticket;
+        self.early_interrupts = saved.early_interrupts.iter().copied().collect();
+        for (ticket, reply) in &saved.replies {
+            self.outbox.post_whole(Ticket(*ticket), reply.to_vec());
+        }
+        Ok(())
     }
 
     /// Interrupts travel on a queue of their own, so one can overtake its request.

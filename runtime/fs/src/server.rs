@@ -1,6 +1,6 @@
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
@@ -16,7 +16,7 @@ use crate::journal::{Memory, Ring};
 use crate::ops::{Answer, Request};
 use crate::parked::{MAX_JOBS, reply_header};
 use crate::state::State;
-use crate::{Caching, Counters, Error, Outcome, Ticket};
+use crate::{Caching, Counters, Error, Held, Outcome, Saved, Ticket};
 
 /// Descriptors outside the cache: six that last, those of slow jobs, and those of one request.
 const RESERVED_DESCRIPTORS: usize = 6 + MAX_JOBS + 8;
@@ -161,6 +161,25 @@ impl Server {
         }
     }
 
+    /// Carries out what the guest has posted, and stops the server. The guest must be stopped, and
+    /// no call to [`handle`](Self::handle) under way. Gives up if the server is busy until `deadline`.
+    pub fn hold(&self, deadline: Instant) -> Option<Held<'_>> {
+        let mut state = lock_by(&self.state, deadline)?;
+        state.drain_journal();
+        Some(Held::new(state, lock_by(&self.journal, deadline)?))
+    }
+
+    /// Makes a new server go on where a saved one stopped. It needs the exports that the other had,
+    /// and the guest's memory with its saved bytes. After a failure it is of no more use.
+    ///
+    /// The guest drops what has changed meanwhile once it runs; [`sync`](Self::sync) waits for that.
+    pub fn restore(&self, saved: &Saved, contents: &mut dyn Read) -> io::Result<()> {
+        let mut state = self.state();
+        state.restore(saved, contents)?;
+        self.journal().clone_from(&state.journal.ring);
+        Ok(())
+    }
+
     /// Serves one request of either queue.
     pub fn handle(&self, request: &[VolatileSlice<'_>], reply: &[VolatileSlice<'_>]) -> Outcome {
         let (mut input, mut output) = (Buffers::new(request), Buffers::new(reply));
@@ -215,5 +234,16 @@ impl Server {
         state.tick();
         state.settle();
         state.parking.take_replies()
+    }
+}
+
+fn lock_by<T>(mutex: &Mutex<T>, deadline: Instant) -> Option<MutexGuard<'_, T>> {
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return None,
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_micros(50)),
+        }
     }
 }

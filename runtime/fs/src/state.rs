@@ -17,6 +17,7 @@ use crate::journal::Journal;
 use crate::locks::Locks;
 use crate::nodes::{Name, NodeId, Nodes, ROOT, Watch};
 use crate::parked::Parking;
+use crate::snapshot::saved;
 use crate::{Caching, Counters, Error, Result, timer};
 
 pub struct Export {
@@ -45,6 +46,8 @@ pub struct State {
     pub descriptors: Descriptors,
     pub handles: HashMap<u64, Handle>,
     pub last_handle: u64,
+    /// The entries of directories that were open at a restore, by handle.
+    pub old_listings: HashMap<u64, Vec<saved::Entry>>,
     pub coherence: Coherence,
     pub journal: Journal,
     pub locks: Locks,
@@ -66,6 +69,7 @@ impl State {
             descriptors: Descriptors::new(descriptors),
             handles: HashMap::new(),
             last_handle: 0,
+            old_listings: HashMap::new(),
             coherence: Coherence::new(),
             journal: Journal::new()?,
             locks: Locks::default(),
@@ -145,13 +149,14 @@ impl State {
             let alive = self.nodes.get(open.node).is_ok();
             if !alive {
                 self.descriptors.remove(Key::Listing(*handle));
+                self.old_listings.remove(handle);
             }
             alive
         });
         self.retry_locks();
     }
 
-    fn drop_node(&mut self, id: NodeId) {
+    pub fn drop_node(&mut self, id: NodeId) {
         let Some(node) = self.nodes.remove(id) else { return };
         if let Watch::Own(watch) = node.watch {
             self.coherence.watcher.remove(watch, id);

@@ -6,6 +6,7 @@
 mod empty;
 mod host;
 mod passthrough;
+mod remnant;
 
 use std::any::Any;
 use std::ffi::{CStr, CString};
@@ -20,6 +21,7 @@ use rustix::io::Errno;
 pub use self::empty::Empty;
 pub use self::host::Host;
 pub use self::passthrough::{HostFile, last_errno};
+pub use self::remnant::Remnant;
 use crate::Result;
 use crate::abi::StatfsOut;
 use crate::buffers::Buffers;
@@ -259,5 +261,20 @@ pub trait Object: Any + Send + Sync {
     }
     fn sync(&self, _what: Durable) -> Result<()> {
         Ok(())
+    }
+}
+
+impl dyn Object {
+    /// The entries from `offset` on: all of them, or else at least `limit`.
+    pub fn list_all(&self, mut offset: u64, limit: usize) -> Result<Vec<Entry>> {
+        const AT_ONCE: usize = 1024;
+        let mut entries = Vec::new();
+        while entries.len() < limit {
+            let more = self.list(offset, AT_ONCE)?;
+            let Some(last) = more.last() else { break };
+            offset = last.next;
+            entries.extend(more);
+        }
+        Ok(entries)
     }
 }

@@ -4,6 +4,7 @@
 //! request says that the batch is applied. Changes are numbered from 1, to wait for that.
 
 use std::collections::VecDeque;
+use std::io;
 
 use rustix::fs::inotify::ReadFlags;
 use rustix::io::Errno;
@@ -13,6 +14,7 @@ use crate::Result;
 use crate::abi::{self, ChangeOut, NAME_MAX, stale};
 use crate::nodes::{Name, NodeId};
 use crate::parked::{Parked, Parking};
+use crate::snapshot::{ensure, is_count, saved};
 
 /// The most changes that wait for the guest. More collapse into one that drops all its caches.
 const MAX_QUEUED: usize = 16384;
@@ -132,6 +134,48 @@ impl Channel {
     pub fn interrupt(&mut self, unique: u64, parking: &Parking) -> bool {
         let poll = self.poll.take_if(|(request, _)| request.unique == unique);
         poll.inspect(|(request, _)| parking.answer(*request, Err(Errno::INTR))).is_some()
+    }
+
+    pub fn save(&self) -> saved::Channel {
+        let change = |Change { record, name }: &Change| {
+            let ChangeOut { dir, node, stale, dir_events, node_events, cookie, error, .. } =
+                *record;
+            let name = name.as_ref().map(saved::bytes);
+            saved::Change { dir, node, name, stale, dir_events, node_events, cookie, error }
+        };
+        saved::Channel {
+            queue: self.queue.iter().map(change).collect(),
+            last: self.last,
+            sent: self.sent,
+            applied: self.applied,
+            poll: self.poll.map(|(request, room)| (request.into(), room as u32)),
+            held: self.held.iter().map(|&(change, request)| (change, request.into())).collect(),
+        }
+    }
+
+    pub fn restore(&mut self, saved: &saved::Channel) -> io::Result<()> {
+        let saved::Channel { last, sent, applied, .. } = *saved;
+        let in_order =
+            [applied, sent, sent.saturating_add(saved.queue.len() as u64), last].is_sorted();
+        let in_reach = saved.held.iter().all(|(change, _)| *change <= last);
+        ensure(in_order && in_reach && is_count(last), "changes are misnumbered")?;
+        let poll = saved.poll.as_ref().map(|(request, room)| (request.into(), *room as usize));
+        let fits = poll.is_none_or(|(_, room)| (LEAST_BATCH..=LARGEST_BATCH).contains(&room));
+        ensure(fits, "a request has no room for changes")?;
+        let change = |change: &saved::Change| {
+            let saved::Change { dir, node, stale, dir_events, node_events, cookie, error, .. } =
+                *change;
+            let record =
+                ChangeOut { dir, node, stale, dir_events, node_events, cookie, name_len: 0, error };
+            Ok(Change {
+                record,
+                name: change.name.as_ref().map(|name| saved::name(name)).transpose()?,
+            })
+        };
+        let queue = saved.queue.iter().map(change).collect::<io::Result<_>>()?;
+        let held = saved.held.iter().map(|(change, request)| (*change, request.into())).collect();
+        *self = Channel { queue, last, sent, applied, poll, held };
+        Ok(())
     }
 
     /// The guest is gone, and its caches with it.

@@ -65,6 +65,10 @@ impl Coherence {
         self.doubted.remove(&id);
     }
 
+    pub fn doubts(&self, id: NodeId) -> bool {
+        self.doubted.contains(&id)
+    }
+
     pub fn poll_delay(&self) -> Option<Duration> {
         (!self.polled.is_empty()).then_some(BRIEF_LEASE)
     }

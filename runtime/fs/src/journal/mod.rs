@@ -10,6 +10,7 @@ mod records;
 mod ring;
 mod traits;
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ use self::clock::Clock;
 pub use self::ring::{Memory, Ring};
 use crate::abi::{JournalOffer, Post, board};
 use crate::buffers::Buffers;
+use crate::snapshot::{damaged, saved};
 use crate::state::State;
 use crate::{Caching, Result, timer};
 
@@ -47,7 +49,7 @@ pub struct Journal {
     batch: Option<Batch>,
     /// Why a posted change failed, until the guest has been told. Later ones are dropped meanwhile,
     /// as in a crash: they might delete or replace what the failed one was to be a copy of.
-    loss: Option<Errno>,
+    pub loss: Option<Errno>,
 }
 
 impl Journal {
@@ -75,10 +77,28 @@ impl State {
     pub fn open_journal(&mut self, offer: JournalOffer) -> bool {
         let ring = self.journal.memory.clone().and_then(|memory| Ring::accept(memory, offer));
         let Some(ring) = ring else { return false };
+        self.use_ring(ring);
+        true
+    }
+
+    fn use_ring(&mut self, ring: Ring) {
         ring.store(board::IDS, self.host.id_limit());
         ring.store(board::PRIVATE, self.caching == Caching::Private);
         self.journal.ring = Some(Arc::new(ring));
-        true
+    }
+
+    pub fn saved_ring(&self, saved: &saved::Ring) -> io::Result<Ring> {
+        let ring = self.journal.memory.clone().and_then(|memory| Ring::restore(memory, saved));
+        ring.ok_or_else(|| damaged("the journal lies outside the guest's memory"))
+    }
+
+    /// Goes on with a saved ring, asleep. What the board says of the old host no longer holds.
+    pub fn resume_journal(&mut self, ring: Ring) {
+        ring.store(board::ROOMY, false);
+        ring.store(board::AWAKE, false);
+        ring.show_time(self.journal.clock.now());
+        self.use_ring(ring);
+        self.show_lag();
     }
 
     pub fn close_journal(&mut self) {

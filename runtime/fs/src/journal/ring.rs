@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use vm_memory::{Bytes, VolatileSlice};
 
 use crate::abi::{JournalOffer, board};
+use crate::snapshot::saved;
 
 /// The largest ring that is accepted. It bounds the work that a guest can post at once.
 const MAX_SIZE: u32 = 1 << 20;
@@ -33,6 +34,15 @@ impl Ring {
             && memory.slice(board, board::SIZE).is_some()
             && memory.slice(start, size.into()).is_some();
         fits.then(|| Ring { memory, board, start, size, tail: AtomicU32::new(0) })
+    }
+
+    pub fn save(&self) -> saved::Ring {
+        saved::Ring { board: self.board, start: self.start, size: self.size, tail: self.tail() }
+    }
+
+    pub fn restore(memory: Arc<dyn Memory>, saved: &saved::Ring) -> Option<Ring> {
+        let offer = JournalOffer { board: saved.board, ring: saved.start, size: saved.size };
+        Some(Ring { tail: AtomicU32::new(saved.tail), ..Ring::accept(memory, offer)? })
     }
 
     fn board(&self) -> Option<VolatileSlice<'_>> {

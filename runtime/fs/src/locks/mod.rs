@@ -5,6 +5,7 @@
 //! unlocks, and by timer for the host's locks. No thread blocks, so a wait is plain data.
 
 mod host;
+mod persist;
 mod ranges;
 
 use std::collections::{HashMap, HashSet};

@@ -65,6 +65,7 @@ impl State {
     pub fn close_handle(&mut self, handle: u64) {
         let Some(Handle { node: id, access }) = self.handles.remove(&handle) else { return };
         self.descriptors.remove(Key::Listing(handle));
+        self.old_listings.remove(&handle);
         self.unlock_closed(id, |holder| holder.handle == handle);
         if let Some(node) = self.nodes.get_mut(id).ok().filter(|node| !node.is_dir()) {
             node.readers -= u32::from(access.read);

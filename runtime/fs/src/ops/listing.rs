@@ -4,7 +4,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::{Answer, Request};
+use super::{Answer, Request, old_listing};
 use crate::Result;
 use crate::abi::{self, Dirent, EntryOut, FOPEN_CACHE_DIR, FOPEN_KEEP_CACHE, OpenOut, TransferIn};
 use crate::backend::{Access, Entry, Identity};
@@ -39,14 +39,20 @@ impl State {
         let dir = self.directory(id)?;
         let room = (size as usize).min(request.output.len()).min(LARGEST_REPLY);
         let fixed = size_of::<Dirent>() + if plus { size_of::<EntryOut>() } else { 0 };
+        let count = room / (fixed + 8) + 1;
+        if offset == 0 {
+            self.old_listings.remove(&handle);
+        }
         let entries = if id == ROOT {
             self.export_entries(offset)
+        } else if let Some(old) = self.old_listings.get(&handle) {
+            old_listing::resume(old, &dir, offset, count)?
         } else {
             // Some file systems keep a listing stable only for the open file that began it.
             let key = Key::Listing(handle);
             let listing = self.descriptors.get(key).map_or_else(|| dir.open(Access::READ), Ok)?;
             self.descriptors.put(key, listing.clone(), Rank::Busy);
-            listing.list(offset, room / (fixed + 8) + 1)?
+            listing.list(offset, count)?
         };
 
         let mut reply = Vec::new();

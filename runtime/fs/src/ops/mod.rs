@@ -4,6 +4,7 @@ mod attributes;
 mod files;
 mod listing;
 mod names;
+mod old_listing;
 mod xattrs;
 
 use rustix::io::Errno;

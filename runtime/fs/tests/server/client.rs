@@ -78,6 +78,13 @@ impl Client {
         client
     }
 
+    /// Puts a new server in the old one's place, with `host` as its export. Nothing is restored yet.
+    pub fn replace_server(&mut self, caching: Caching, host: PathBuf) {
+        self.server = Server::new(caching, 1000).unwrap().into();
+        self.server.export("e", crate::reference(&host), false).unwrap();
+        self.host = host;
+    }
+
     /// Offers every feature.
     pub fn init(&self) {
         let offer = InitIn { major: 7, minor: 41, max_readahead: 0, flags: u32::MAX };

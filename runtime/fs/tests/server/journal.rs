@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 
 use crate::abi::{GUEST_ID, InitIn, InitOut, Post, board, feature, op, set};
 use crate::client::{Client, named, parse};
+use crate::snapshot::Checkpoint;
 
 const RING: usize = 4096;
 const RING_SIZE: usize = 1 << 16;
@@ -239,4 +240,50 @@ fn random_records_neither_crash_the_server_nor_leave_the_export() {
             "cd ..; [ \"$(echo *) $(stat -c '%a %h' victim) $(cat victim)\" = 'host victim 644 1 safe' ]",
         );
     }
+}
+
+#[test]
+fn a_journal_goes_on_from_where_it_was_saved() {
+    let mut poster = Poster::new(Caching::Private);
+    let root = poster.client.root;
+    let node = poster.create(root, "before", 1, b"one");
+    let checkpoint = Checkpoint::of(&poster.client);
+    let copy = crate::snapshot::copy(&poster.client);
+
+    poster.client.replace_server(Caching::Private, copy);
+    poster.client.server.use_memory(poster.ram.clone());
+    checkpoint.restore(&poster.client).unwrap();
+    let board = [board::AWAKE, board::ROOMY, board::BEHIND].map(|field| poster.board(field));
+    assert_eq!(board, [0, 0, 1]);
+    poster.create(root, "after", 2, b"two");
+    poster.client.server.before_output();
+
+    poster.client.on_host("[ $(cat before after) = onetwo ]");
+    let entry = poster.client.lookup(root, "before").unwrap();
+    assert_eq!((entry.node, entry.attr.ino), (node, crate::abi::guest_ino(node)));
+    assert_eq!(poster.client.server.counters().lost, 0);
+}
+
+#[test]
+fn a_held_server_leaves_the_guests_memory_alone() {
+    let mut poster = Poster::new(Caching::Private);
+    let server = poster.client.server.clone();
+    let mut held = server.hold(std::time::Instant::now()).unwrap();
+    poster.client.on_host("touch news");
+    held.save(&mut std::io::sink()).unwrap();
+    poster.create(poster.client.root, "late", 1, b"data");
+
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.before_output());
+        let soon = std::time::Instant::now() + std::time::Duration::from_millis(20);
+        assert!(server.hold(soon).is_none());
+        let board = poster.ram.0.as_volatile_slice();
+        assert_eq!(
+            [board::TAIL, board::BEHIND].map(|at| board.read_obj::<u32>(at).unwrap()),
+            [0; 2]
+        );
+        drop(held);
+    });
+    assert_eq!(poster.board(board::BEHIND), 1);
+    assert_eq!(poster.board(board::TAIL), poster.head as u32);
 }
