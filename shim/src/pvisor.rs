@@ -13,6 +13,7 @@ use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use containerd_shim::monitor::{Subscription, Topic, monitor_subscribe, wait_pid};
+use containerd_shim::protos::shim::oci::CheckpointOptions;
 use containerd_shim::{Error, Result};
 use pvisor_sandbox::{CgroupDriver, Container, ContainerId, Runtime, SHIM_ROOT, oci};
 use serde_json::Value;
@@ -33,6 +34,8 @@ pub struct Pvisor {
     runtime: Runtime,
     id: ContainerId,
     bundle: PathBuf,
+    /// Replaces pVisor's usual config.toml.
+    settings: Option<PathBuf>,
 }
 
 /// A stand-in that has fallen to the shim, and where its exit will be heard of.
@@ -46,7 +49,12 @@ impl Pvisor {
         let root = Path::new(SHIM_ROOT).join(namespace);
         let runtime =
             Runtime { root, cgroup_driver: CgroupDriver::Disabled, profile: None, guest_init: &[] };
-        Ok(Self { runtime, id: id.parse().map_err(translate)?, bundle: bundle.to_owned() })
+        let id = id.parse().map_err(translate)?;
+        Ok(Self { runtime, id, bundle: bundle.to_owned(), settings: None })
+    }
+
+    pub fn with_settings(self, settings: Option<&Path>) -> Self {
+        Self { settings: settings.map(Path::to_owned), ..self }
     }
 
     pub fn bundle(&self) -> &Path {
@@ -60,16 +68,39 @@ impl Pvisor {
         self.runtime.container(&self.id).and_then(|mut found| ask(&mut found)).map_err(translate)
     }
 
-    /// `settings` replaces pVisor's usual config.toml.
-    pub fn create(&self, wiring: Wiring, settings: Option<&Path>) -> Result<Child> {
+    pub fn create(&self, wiring: Wiring) -> Result<Child> {
+        self.make(&["create".into()], wiring)
+    }
+
+    /// Unlike a created container, a restored one runs at once.
+    pub fn restore(&self, checkpoint: &Path, wiring: Wiring) -> Result<Child> {
+        self.make(
+            &["restore".into(), "--detach".into(), "--image-path".into(), checkpoint.into()],
+            wiring,
+        )
+    }
+
+    pub fn checkpoint(&self, directory: &Path, options: &CheckpointOptions) -> Result<()> {
+        let mut args = vec!["checkpoint".into(), "--image-path".into(), directory.into()];
+        let flags = [
+            ("--leave-running", !options.exit),
+            ("--tcp-established", options.open_tcp),
+            ("--ext-unix-sk", options.external_unix_sockets),
+            ("--shell-job", options.terminal),
+            ("--file-locks", options.file_locks),
+        ];
+        args.extend(flags.into_iter().filter(|(_, set)| *set).map(|(flag, _)| flag.into()));
+        self.call(&args, Stdio::null())
+    }
+
+    fn make(&self, verb: &[OsString], wiring: Wiring) -> Result<Child> {
         let config: oci::Config = oci::load(&self.bundle.join("config.json")).map_err(failure)?;
         let is_scope = config.linux.cgroups_path.split(':').count() == 3;
         let log = self.bundle.join(LOG);
         File::create(&log).cannot(format_args!("create {log:?}"))?;
         let mut command = self.command(&log);
-        command.envs(settings.map(|path| ("PVISOR_CONFIG", path)));
         command.args(is_scope.then_some("--systemd-cgroup"));
-        command.args(["create", "--for-shim", "--bundle"]).arg(&self.bundle);
+        command.args(verb).args(["--for-shim", "--bundle"]).arg(&self.bundle);
         self.adopt(command, &log, wiring, &self.bundle.join(PID_FILE))
     }
 
@@ -127,6 +158,7 @@ impl Pvisor {
         let held = PROGRAM.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
         let mut command = Command::new(held.as_deref().unwrap_or("pvisor"));
         command.arg0("pvisor");
+        command.envs(self.settings.iter().map(|path| ("PVISOR_CONFIG", path)));
         command.arg("--root").arg(&self.runtime.root).arg("--log").arg(log);
         command.arg("--log-format=json").current_dir(&self.bundle);
         command

@@ -9,6 +9,7 @@ use containerd_shim::api::{self, Empty};
 use containerd_shim::protos::api::ProcessInfo;
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
 use containerd_shim::protos::protobuf::{Message, UnknownValueRef};
+use containerd_shim::protos::shim::oci::CheckpointOptions;
 use containerd_shim::protos::ttrpc::{self, Code};
 use containerd_shim::{Error, ExitSignal, Result, TtrpcContext, TtrpcResult, util};
 use crossbeam_channel::TryRecvError;
@@ -65,9 +66,6 @@ impl containerd_shim::Task for Service {
         context: &TtrpcContext,
         request: api::CreateTaskRequest,
     ) -> TtrpcResult<api::CreateTaskResponse> {
-        if !request.checkpoint.is_empty() {
-            return Err(no_checkpoints());
-        }
         let settings = settings_in(&request.options).map_err(to_status)?;
         match lock(&self.tasks).entry(request.id.clone()) {
             std::collections::hash_map::Entry::Vacant(place) => _ = place.insert(None),
@@ -208,8 +206,15 @@ impl containerd_shim::Task for Service {
         })
     }
 
-    fn checkpoint(&self, _: &TtrpcContext, _: api::CheckpointTaskRequest) -> TtrpcResult<Empty> {
-        Err(no_checkpoints())
+    fn checkpoint(
+        &self,
+        _: &TtrpcContext,
+        request: api::CheckpointTaskRequest,
+    ) -> TtrpcResult<Empty> {
+        self.with_task(&request.id, |task| {
+            task.checkpoint(&request.path, &checkpoint_options(&request.options)?)?;
+            Ok(Empty::new())
+        })
     }
 
     fn connect(
@@ -260,6 +265,18 @@ fn settings_in(options: &Any) -> Result<Option<PathBuf>> {
     Ok(Some(path))
 }
 
+/// Clients send runc's options, or none.
+fn checkpoint_options(options: &Any) -> Result<CheckpointOptions> {
+    if !options.value.is_empty() && !options.type_url.ends_with("runc.v1.CheckpointOptions") {
+        let problem = format!(
+            "cannot read checkpoint options of the type {:?}; send containerd.runc.v1.CheckpointOptions",
+            options.type_url
+        );
+        return Err(Error::InvalidArgument(problem));
+    }
+    Ok(CheckpointOptions::parse_from_bytes(&options.value)?)
+}
+
 fn status(code: Code, message: impl ToString) -> ttrpc::Error {
     ttrpc::Error::RpcStatus(ttrpc::get_status(code, message))
 }
@@ -274,8 +291,4 @@ fn to_status(error: Error) -> ttrpc::Error {
 
 fn taken(kind: &str, id: &str) -> ttrpc::Error {
     status(Code::ALREADY_EXISTS, format!("the {kind} id {id:?} is taken; choose another"))
-}
-
-fn no_checkpoints() -> ttrpc::Error {
-    status(Code::UNIMPLEMENTED, "pVisor has no checkpoints")
 }

@@ -1,7 +1,7 @@
 //! A container with its processes, and the events of their lives.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use containerd_shim::api::{CreateTaskRequest, DeleteResponse, Status};
 use containerd_shim::monitor::wait_pid;
 use containerd_shim::protos::events::task::{
-    TaskCreate, TaskDelete, TaskExecAdded, TaskExecStarted, TaskExit, TaskIO, TaskOOM, TaskPaused,
-    TaskResumed, TaskStart,
+    TaskCheckpointed, TaskCreate, TaskDelete, TaskExecAdded, TaskExecStarted, TaskExit, TaskIO,
+    TaskOOM, TaskPaused, TaskResumed, TaskStart,
 };
 use containerd_shim::protos::protobuf::well_known_types::timestamp::Timestamp;
+use containerd_shim::protos::shim::oci::CheckpointOptions;
 use containerd_shim::{Error, Result};
 
 use crate::events::Events;
@@ -25,6 +26,8 @@ use crate::{Context, lock, rootfs};
 const EXEC_PATIENCE: Duration = Duration::from_secs(5);
 /// The guest says when there was an OOM kill, so how often containerd is told has a limit.
 const OOM_INTERVAL: Duration = Duration::from_secs(1);
+/// The exit status of a container that could not be restored, as of one whose VM has died.
+const NOT_RESTORED: u32 = 255;
 
 pub struct Task {
     id: String,
@@ -32,6 +35,8 @@ pub struct Task {
     pub pvisor: Pvisor,
     pub init: Arc<Process>,
     execs: Mutex<HashMap<String, Arc<Process>>>,
+    /// The checkpoint that `start` will restore. Until then there is no container and no pid.
+    to_restore: Mutex<Option<PathBuf>>,
     events: Events,
 }
 
@@ -46,17 +51,23 @@ impl Task {
         let CreateTaskRequest { id, bundle, rootfs, stdin, stdout, stderr, terminal, .. } =
             request.clone();
         let names = Names { stdin, stdout, stderr, terminal };
+        let checkpoint = request.checkpoint.clone();
+        let to_restore = (!checkpoint.is_empty()).then(|| directory(&checkpoint)).transpose()?;
         let task = Arc::new(Self {
-            pvisor: Pvisor::new(namespace, &id, Path::new(&bundle))?,
+            pvisor: Pvisor::new(namespace, &id, Path::new(&bundle))?.with_settings(settings),
             id,
             namespace: namespace.to_owned(),
             init: Arc::new(Process::new(String::new(), names.clone(), Vec::new())),
             execs: Mutex::default(),
+            to_restore: Mutex::new(to_restore),
             events: events.clone(),
         });
         let turn = task.init.turn();
         let created = rootfs::mount(task.pvisor.bundle(), &rootfs).and_then(|()| {
-            let child = task.launch(&task.init, |wiring| task.pvisor.create(wiring, settings))?;
+            if !checkpoint.is_empty() {
+                return Ok(());
+            }
+            let child = task.launch(&task.init, |wiring| task.pvisor.create(wiring))?;
             task.follow(&task.init, child).inspect_err(|_| drop(task.pvisor.delete()))
         });
         if let Err(error) = created {
@@ -68,6 +79,7 @@ impl Task {
             container_id: task.id.clone(),
             bundle,
             rootfs,
+            checkpoint,
             io: Some(TaskIO { stdin, stdout, stderr, terminal, ..Default::default() }).into(),
             pid: task.init.pid(),
             ..Default::default()
@@ -106,7 +118,8 @@ impl Task {
         process.require("start", &[Status::CREATED])?;
         let (container_id, exec_id) = (self.id.clone(), process.exec_id.clone());
         if exec_id.is_empty() {
-            self.pvisor.start()?;
+            let checkpoint = lock(&self.to_restore).take();
+            checkpoint.map_or_else(|| self.pvisor.start(), |from| self.restore(&from))?;
             process.set_status(Status::RUNNING);
             self.events.publish(TaskStart {
                 container_id,
@@ -125,12 +138,51 @@ impl Task {
         Ok(())
     }
 
+    /// A failure stops the task, because clients delete no other.
+    fn restore(self: &Arc<Self>, checkpoint: &Path) -> Result<()> {
+        let restored = self.launch(&self.init, |wiring| self.pvisor.restore(checkpoint, wiring));
+        let followed = restored.and_then(|child| {
+            self.init.set_status(Status::RUNNING);
+            self.follow(&self.init, child).inspect_err(|_| drop(self.pvisor.delete()))
+        });
+        followed.inspect_err(|_| self.init.set_exited(NOT_RESTORED, Timestamp::now()))
+    }
+
+    /// Stops a task that has yet to be restored. Returns false for any other.
+    fn abandon_restore(&self, exit_status: u32) -> bool {
+        // No other task has to wait for the turn, which a checkpoint can hold for long.
+        if self.init.pid() != 0 {
+            return false;
+        }
+        let _turn = self.init.turn();
+        let was_waiting = lock(&self.to_restore).take().is_some();
+        if was_waiting {
+            self.publish_exit(&self.init, self.id.clone(), exit_status, Timestamp::now());
+        }
+        was_waiting
+    }
+
+    pub fn checkpoint(&self, path: &str, options: &CheckpointOptions) -> Result<()> {
+        let _turn = self.init.turn();
+        self.init.require("checkpoint", &[Status::RUNNING, Status::PAUSED])?;
+        self.pvisor.checkpoint(&directory(path)?, options)?;
+        self.events.publish(TaskCheckpointed {
+            container_id: self.id.clone(),
+            checkpoint: path.to_owned(),
+            ..Default::default()
+        });
+        Ok(())
+    }
+
     pub fn kill(&self, process: &Process, signal: u32, all: bool) -> Result<()> {
         let valid = i32::try_from(signal).ok().filter(|n| (1..=libc::SIGRTMAX()).contains(n));
         let signal =
             valid.ok_or_else(|| Error::InvalidArgument(format!("{signal} is not a signal")))?;
         if !process.exec_id.is_empty() {
             return process.signal(signal);
+        }
+        if self.abandon_restore(128 + signal as u32) {
+            return Ok(());
         }
         if process.status() == Status::STOPPED {
             return Err(finished());
@@ -165,6 +217,7 @@ impl Task {
     }
 
     pub fn delete(&self) -> Result<DeleteResponse> {
+        self.abandon_restore(0);
         self.init.require("delete", &[Status::CREATED, Status::STOPPED])?;
         self.pvisor.delete()?;
         let _ = self.init.exited.recv();
@@ -200,7 +253,14 @@ impl Task {
     /// Connects a new process's streams, and reports its exit when that comes.
     fn follow(self: &Arc<Self>, process: &Arc<Process>, child: Child) -> Result<()> {
         let is_init = process.exec_id.is_empty();
-        let oom_kills = is_init.then(|| self.pvisor.ask(|c| c.oom_kills())).transpose()?;
+        let oom_kills = match is_init.then(|| self.pvisor.ask(|c| c.oom_kills())).transpose() {
+            // A restored container may have exited already.
+            Err(error) if process.status() == Status::RUNNING => {
+                log::warn!("{}: cannot watch for OOM kills: {error}", self.id);
+                None
+            }
+            asked => asked?,
+        };
         let (task, followed) = (self.clone(), process.clone());
         let follow = move || {
             // Both end with the stand-in. Until then, the exits of all other children have to be read.
@@ -243,6 +303,10 @@ impl Task {
             exec_id => exec_id.to_owned(),
         };
         let _turn = process.turn();
+        self.publish_exit(process, id, exit_status, at);
+    }
+
+    fn publish_exit(&self, process: &Process, id: String, exit_status: u32, at: Timestamp) {
         self.events.publish(TaskExit {
             container_id: self.id.clone(),
             id,
@@ -265,4 +329,11 @@ impl Task {
             }
         }
     }
+}
+
+/// A checkpoint's directory. A relative one would be taken to be in the bundle.
+fn directory(path: &str) -> Result<PathBuf> {
+    let problem = || format!("the checkpoint directory {path:?} must be an absolute path");
+    let absolute = Some(PathBuf::from(path)).filter(|path| path.is_absolute());
+    absolute.ok_or_else(|| Error::InvalidArgument(problem()))
 }
