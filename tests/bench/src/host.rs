@@ -7,22 +7,27 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::files::Stage;
-use crate::oci::Runtime;
+use crate::oci::{Container, Runtime};
 use crate::process::{Process, output_of};
 use crate::qemu::Emulator;
 use crate::{Options, qemu, workload};
+
+/// The name of pvisor as a peer of itself, with templates turned off.
+pub const COLD: &str = "pvisor-cold";
 
 pub struct Host {
     pub pvisor: Runtime,
     /// The same, with the memory of the file benchmarks.
     pub pvisor_for_files: Runtime,
+    pub pvisor_cold: Runtime,
     pub runc: Runtime,
+    pub microsandbox: Option<PathBuf>,
     /// Present if QEMU must emulate, as pvisor does.
     pub emulator: Option<Emulator>,
     pub stage: Stage,
@@ -60,8 +65,9 @@ impl Host {
             let config = directory.path().join(format!("{mib}.toml"));
             let settings = format!(
                 "kernel = {}\nvcpus = {vcpus}\nmemory = \"{mib}MiB\"\n\
-                 allow_emulation = {allow_emulation}\n",
-                serde_json::to_string(&kernel)?
+                 allow_emulation = {allow_emulation}\ntemplate_dir = {}\n",
+                serde_json::to_string(&kernel)?,
+                serde_json::to_string(&directory.path().join("templates"))?
             );
             fs::write(&config, settings)?;
             anyhow::Ok(Runtime::pvisor(pvisor.clone(), config))
@@ -72,9 +78,11 @@ impl Host {
         let emulated = allow_emulation && engine.as_deref() != Some("kvm");
 
         let host = Self {
+            pvisor_cold: pvisor.changed(COLD, "templates", "false")?,
             pvisor,
             pvisor_for_files,
             runc: Runtime::runc(),
+            microsandbox: options.microsandbox.clone(),
             emulator: emulated.then(Emulator::calibrate),
             engine,
             stage: Stage::new(options.files.clone()),
@@ -89,6 +97,20 @@ impl Host {
         // Pages not yet written back would count as private memory of whoever maps them.
         host.flush()?;
         Ok(host)
+    }
+
+    /// Starts `pvisor` until it comes from a template, so that a cold boot is not measured unnoticed.
+    pub fn make_template(&self) -> Result<()> {
+        let origin = || {
+            let container = Container::new(self, &self.pvisor, &["cat"], None)?;
+            let _streams = container.start()?;
+            anyhow::Ok(container.inspect(&[])?["origin"].take())
+        };
+        ensure!(
+            origin()? == "template" || origin()? == "template",
+            "pvisor does not start from a template; that takes the kvm engine"
+        );
+        self.flush()
     }
 
     /// Writes back the file system of the scratch directories.

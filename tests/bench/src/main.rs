@@ -5,6 +5,7 @@ mod chart;
 mod files;
 mod harness;
 mod host;
+mod microsandbox;
 mod network;
 mod oci;
 mod process;
@@ -47,6 +48,9 @@ pub struct Options {
     /// A tarball of a busybox root file system
     #[arg(long)]
     image: PathBuf,
+    /// The directory with microsandbox's bin/msb, which makes it a peer
+    #[arg(long)]
+    microsandbox: Option<PathBuf>,
     /// The directory that receives the JSON report
     #[arg(long)]
     out: PathBuf,

@@ -1,7 +1,7 @@
 //! Containers on a runtime with runc's command line.
 
 use std::fs;
-use std::io::{self, PipeWriter};
+use std::io::{self, PipeWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -23,6 +23,16 @@ pub struct Runtime {
 impl Runtime {
     pub fn pvisor(program: PathBuf, config: PathBuf) -> Self {
         Self { name: SUBJECT, program, config: Some(config) }
+    }
+
+    /// The same pvisor under another name, with one setting replaced. `value` is TOML.
+    pub fn changed(&self, name: &'static str, key: &str, value: &str) -> Result<Self> {
+        let usual = self.config.as_ref().context("only pvisor has settings")?;
+        let settings = fs::read_to_string(usual)?;
+        let kept = settings.lines().filter(|line| line.split(' ').next() != Some(key));
+        let config = usual.with_extension(format!("{key}={}.toml", value.trim_matches('"')));
+        fs::write(&config, format!("{}\n{key} = {value}\n", kept.collect::<Vec<_>>().join("\n")))?;
+        Ok(Self { name, program: self.program.clone(), config: Some(config) })
     }
 
     pub fn runc() -> Self {
@@ -59,6 +69,14 @@ pub struct Streams {
     pub input: PipeWriter,
     /// The finished `create`, whose stdout the container inherited.
     pub output: Process,
+}
+
+impl Streams {
+    /// Gives a line to a container that is a shell.
+    pub fn expect_answer(&mut self, command: &str, answer: &str) -> Result<()> {
+        self.input.write_all(format!("{command}\n").as_bytes())?;
+        self.output.expect_line(answer)
+    }
 }
 
 /// The host processes of a pvisor container.
@@ -138,11 +156,16 @@ impl<'a> Container<'a> {
 
     /// Creates and starts the container, as an engine does.
     pub fn start(&self) -> Result<Streams> {
-        let (stdin, input) = io::pipe()?;
-        let mut output =
-            Process::spawn_with_stdin(&mut self.command(&[], &["create"]), stdin.into())?;
-        output.expect_success()?;
+        let streams = self.detach(&["create"])?;
         output_of(&mut self.command(&[], &["start"]))?;
+        Ok(streams)
+    }
+
+    /// Runs a verb that leaves the container behind with its streams.
+    pub fn detach(&self, verb: &[&str]) -> Result<Streams> {
+        let (stdin, input) = io::pipe()?;
+        let mut output = Process::spawn_with_stdin(&mut self.command(&[], verb), stdin.into())?;
+        output.expect_success()?;
         Ok(Streams { input, output })
     }
 

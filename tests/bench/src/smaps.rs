@@ -91,6 +91,8 @@ impl Mapping {
         let start = u64::from_str_radix(start, 16).ok()?;
         let size = u64::from_str_radix(end, 16).ok()?.checked_sub(start)?;
         let could_be_ram = match words.get(5) {
+            // A template's file.
+            Some(name) if name.ends_with("/memory") => true,
             Some(name) if !name.starts_with("[anon") => name.starts_with("/memfd:"),
             _ => words.get(1)?.starts_with("rw") && !(size == ARENA && start % ARENA == 0),
         };
@@ -122,6 +124,15 @@ mod tests {
             10200000-18000000 rw-p 0 00:00 0\nAnonymous: 400 kB\nVmFlags: rd wr nr\n";
         let wanted = Memory { guest_ram: 128 << 20, private: 8 << 10, file_backed: 0 };
         assert_eq!(Memory::parse(smaps), Some(wanted));
+    }
+
+    #[test]
+    fn a_template_is_guest_ram() {
+        let smaps = "10000000-18000000 rw-p 0 08:01 7 /templates/0a/memory\nAnonymous: 400 kB\n";
+        assert_eq!(
+            Memory::parse(smaps),
+            Some(Memory { guest_ram: 128 << 20, ..Memory::default() })
+        );
     }
 
     #[test]

@@ -1,18 +1,23 @@
 //! One file per benchmark. A new one is added to `ALL`, and its guest side to `WORKLOADS`.
 
-mod cold_start;
+mod checkpoint;
 mod exec;
 mod files;
+mod idle;
 mod memory;
 mod network;
 mod pod;
+mod start;
 mod stdout;
 
 use crate::harness::Benchmark;
 use crate::workload::Workload;
 
 pub const ALL: &[Benchmark] = &[
-    cold_start::BENCHMARK,
+    start::FROM_TEMPLATE,
+    start::COLD,
+    idle::BENCHMARK,
+    checkpoint::BENCHMARK,
     memory::BENCHMARK,
     exec::BENCHMARK,
     pod::BENCHMARK,
