@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with tests/engines
 # A containerd and a dockerd on their default sockets, which are under the private /run.
+# Checkpoints are among the experimental features.
 
 start_docker() {
     local name=${runtime##*/}
@@ -20,6 +21,7 @@ END
 {
   "containerd": "/run/containerd/containerd.sock",
   "data-root": "$state/docker",
+  "experimental": true,
   "storage-driver": "overlay2",
   "bip": "172.17.0.1/16",
   "dns": ["172.17.0.1"],

@@ -36,6 +36,8 @@ make_private_machine() {
         install -D -m 644 /run/engines/config.toml /etc/pvisor/config.toml
         # The copy stays for a user who may not read the original.
         [ "$rootless" = yes ] || mount --bind /run/engines/config.toml /etc/pvisor/config.toml
+        # That user's templates go to the default place, in a home that is private.
+        [ "$rootless" = no ] || sed -i '/^template_dir *=/d' /etc/pvisor/config.toml
         export PVISOR_CONFIG=/etc/pvisor/config.toml
     }
     rm -rf /etc/resolv.conf /etc/containers/containers.conf.d /etc/containers/networks /etc/docker
@@ -44,6 +46,9 @@ make_private_machine() {
 
     [ -d /var/lib/containers ] || shadow /var/lib
     mount --mkdir --bind "$state/containers" /var/lib/containers
+    [ -d /var/cache/pvisor ] || shadow /var/cache
+    mkdir "$state/cache"
+    mount --mkdir --bind "$state/cache" /var/cache/pvisor
     mkdir -m 1777 "$state/tmp"
     export TMPDIR=$state/tmp
     ip link set lo up

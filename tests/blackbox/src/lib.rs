@@ -8,6 +8,8 @@ mod outcome;
 mod scene;
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use bundle::Bundle;
@@ -26,6 +28,20 @@ pub fn runtime() -> PathBuf {
     std::env::var_os("PVISOR_BIN")
         .expect("set PVISOR_BIN to the runtime, or use `make test`")
         .into()
+}
+
+/// Whether pvisor takes the kvm engine here. The other has neither templates nor checkpoints.
+pub fn on_kvm() -> bool {
+    static ON_KVM: LazyLock<bool> = LazyLock::new(|| {
+        // It also fails for what no test needs.
+        let doctor = finish(Command::new(runtime()).args(["doctor", "--json"]));
+        match doctor.stdout.parse::<serde_json::Value>().unwrap_or_default()["engine"].as_str() {
+            Some("kvm") => true,
+            Some("emulated") => false,
+            _ => panic!("no engine works: {doctor:#?}"),
+        }
+    });
+    *ON_KVM
 }
 
 /// Repeats `probe` until it gives `wanted`.

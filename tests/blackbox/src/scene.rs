@@ -93,6 +93,19 @@ impl Scene {
         Outcome { command: script.to_owned(), ..finish(&mut self.command(script)) }
     }
 
+    /// Runs `script`, which takes a checkpoint, and says whether there now is one. On the emulated
+    /// engine it must instead fail with the reason.
+    #[track_caller]
+    pub fn checkpoint(&self, script: &str) -> bool {
+        let out = self.sh(script);
+        if crate::on_kvm() {
+            out.ok();
+        } else {
+            assert!(out.code != Some(0) && out.stderr.contains("emulated engine"), "{out:#?}");
+        }
+        crate::on_kvm()
+    }
+
     /// Repeats `script` until it prints `wanted`.
     #[track_caller]
     pub fn eventually(&self, script: &str, wanted: &str) {

@@ -78,3 +78,27 @@ fn health_checks_updates_and_restart_policies_work() {
     scene.sh("docker update --cpuset-cpus 0 --pids-limit 77 $N >/dev/null; docker exec $N nproc; touch fail").prints("1");
     scene.eventually("wc -l <runs", "2");
 }
+
+mod vm {
+    use pvisor_blackbox::Scene;
+
+    #[test]
+    #[ignore = "long: runs in make test-full"]
+    fn a_container_starts_from_its_checkpoint_with_its_memory_and_its_network() {
+        let server = "mkdir /dev/www; cat /proc/sys/kernel/random/uuid >/dev/www/id; exec httpd -f -h /dev/www";
+        let scene = Scene::after(&format!("docker run -d --name $N busybox sh -c '{server}'"));
+        let visit = "timeout 20 busybox wget -Y off -qO- $(docker inspect -f '{{.NetworkSettings.IPAddress}}' $N)/id";
+        scene.eventually(&format!("{visit} | tee id | wc -c"), "37");
+        let id = scene.sh("cat id");
+        if scene.checkpoint("docker checkpoint create --leave-running $N early") {
+            scene.sh(visit).prints(id.ok());
+            scene.sh("docker exec $N touch /dev/later; docker checkpoint create $N late").ok();
+            for (name, listing) in [("late", "/dev/later"), ("early", "")] {
+                scene.sh(&format!("docker stop -t 0 $N; docker start --checkpoint {name} $N")).ok();
+                scene.eventually(visit, id.ok());
+                scene.sh("docker exec $N find /dev -name later").prints(listing);
+            }
+        }
+        scene.sh(visit).prints(id.ok());
+    }
+}

@@ -35,3 +35,21 @@ fn a_rootless_bundle_runs_without_an_engine() {
         $PVISOR_BIN --root $PWD/state run $N";
     Scene::default().sh(script).prints("0");
 }
+
+mod vm {
+    use pvisor_blackbox::{Scene, on_kvm};
+
+    #[test]
+    #[ignore = "long: runs in make test-full"]
+    fn containers_start_from_a_template_in_the_users_own_cache() {
+        let boot_id = "cat /proc/sys/kernel/random/boot_id";
+        let scene = Scene::after(&format!(
+            "podman run --rm busybox {boot_id} >first; podman run -d --name $N busybox"
+        ));
+        let origin = "podman unshare $PVISOR_BIN inspect --json $(podman inspect -f '{{.Id}}' $N) | jq -r .origin";
+        scene.sh(origin).prints(if on_kvm() { "template" } else { "boot" });
+        assert_ne!(scene.sh(&format!("podman exec $N {boot_id}")).ok(), scene.sh("cat first").ok());
+        let own = scene.sh("find ~ -path ~/'.cache/pvisor/templates/*/memory' -user $UID");
+        assert_eq!(own.stdout.is_empty(), !on_kvm(), "{own:#?}");
+    }
+}

@@ -77,3 +77,25 @@ fn a_create_that_its_client_gives_up_on_leaves_nothing() {
     scene.sh(script).ok();
     scene.eventually(REMAINS, "");
 }
+
+#[test]
+#[ignore = "long: runs in make test-full"]
+fn a_task_is_restored_from_a_checkpoint_in_the_content_store() {
+    let scene = Scene::after("ctr_run -d --null-io $N");
+    let id = scene.sh("ctr tasks exec --exec-id a $N sh -c 'touch /made; tee /dev/id </proc/sys/kernel/random/uuid'");
+    let taken = scene.checkpoint("ctr containers checkpoint --task --rw $N localhost/$N:saved");
+    scene.sh("ctr tasks exec --exec-id b $N cat /dev/id").prints(id.ok());
+    if !taken {
+        return;
+    }
+    // The new container has the same cgroup.
+    let script = r#"
+        ctr tasks rm -f $N 2>/dev/null
+        ctr containers restore --live --rw $N-b localhost/$N:saved
+        $PVISOR_BIN inspect --json $N-b | jq -r .origin
+        ctr tasks exec --exec-id c $N-b cat /made /dev/id"#;
+    scene.sh(script).prints(&format!("checkpoint\n{}", id.ok()));
+    scene.sh("ctr tasks kill -s KILL $N-b").ok();
+    scene.eventually("ctr tasks ls | awk -v id=$N-b '$1 == id { print $3 }'", "STOPPED");
+    scene.sh("ctr tasks rm $N-b 2>&1 | grep -c 'exit code 137'").prints("1");
+}

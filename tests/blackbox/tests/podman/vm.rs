@@ -1,5 +1,7 @@
 //! Where a VM differs from runc.
 
+mod checkpoint;
+
 use pvisor_blackbox::Scene;
 
 #[test]

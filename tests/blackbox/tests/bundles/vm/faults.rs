@@ -6,7 +6,7 @@ use super::{call_with_settings, inspect};
 #[test]
 fn a_guest_that_does_not_boot_in_time_is_an_error() {
     let bundle = Bundle::idle();
-    call_with_settings(&bundle, "boot_timeout = '1ms'", &["create", "ID"])
+    call_with_settings(&bundle, "boot_timeout = '1ms'\ntemplates = false", &["create", "ID"])
         .fails(1, &["did not boot within 1ms", "guest kernel"]);
     bundle.assert_nothing_left_behind();
 }

@@ -1,11 +1,11 @@
 use pvisor_blackbox::Bundle;
 
-/// Gives the script an empty `/etc` and `/var/lib` of its own, and engines to find.
+/// Gives the script an empty `/etc`, `/var/cache` and `/var/lib` of its own, and engines to find.
 fn on_a_new_host(script: &str) -> String {
     let bundle = Bundle::idle();
     bundle.write("script", script);
     let prepare = "mkdir bin; touch bin/podman bin/dockerd; cp -a /etc/alternatives .; cp $PVISOR_KERNEL vmlinux; unset PVISOR_CONFIG; \
-        PATH=$PWD/bin:$PATH unshare -m bash -euc 'mount -t tmpfs none /var/lib; mount -t tmpfs none /etc; cp -a alternatives /etc; . ./script'";
+        PATH=$PWD/bin:$PATH unshare -m bash -euc 'for dir in /var/cache /var/lib /etc; do mount -t tmpfs none $dir; done; cp -a alternatives /etc; . ./script'";
     bundle.sh(prepare).ok().to_owned()
 }
 

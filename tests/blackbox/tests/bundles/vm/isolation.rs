@@ -1,12 +1,13 @@
 use pvisor_blackbox::Bundle;
 use serde_json::json;
 
+use super::now;
+
 #[test]
 fn the_guest_has_its_own_kernel_several_cpus_and_memory_above_4_gib() {
     let script = "cat /proc/sys/kernel/random/boot_id; uname -r | grep -o pvisor; nproc; \
         awk '/MemTotal/ { print ($2 > 4500 * 1024) }' /proc/meminfo; taskset 4 true && date +%s";
     let bundle = Bundle::running(script);
-    let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let before = now();
     let out = super::call_with_settings(&bundle, "vcpus = 3\nmemory = '5G'", &["run", "ID"]);
     let lines: Vec<_> = out.ok().lines().collect();
