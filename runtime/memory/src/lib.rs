@@ -1,24 +1,40 @@
 //! Guest RAM: one lazy host mapping, seen by the guest as ranges of physical addresses.
 //!
 //! The guest can change any byte at any time, so RAM is reached through volatile slices and never
-//! through a Rust reference.
+//! through a Rust reference. Inside this crate, places are byte offsets into the mapping.
 
+mod base;
+mod chunk;
+mod extents;
 mod huge;
+mod image;
 mod mapping;
+mod pagemap;
+mod pager;
+mod pool;
 mod region;
+mod store;
+mod uffd;
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::Advice;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
+pub use base::Base;
+use extents::Extents;
 use huge::HugePages;
+pub use image::PageIndex;
 use mapping::Mapping;
+pub use pager::{Draft, Pager, Paging};
+pub use pool::Pool;
 pub use region::Region;
+use store::Store;
 
 pub const PAGE_SIZE: u64 = 4096;
 pub const HUGE_PAGE_SIZE: u64 = 2 << 20;
@@ -35,6 +51,37 @@ pub enum Error {
     Discard { addr: u64, len: u64, source: io::Error },
     #[error("cannot measure guest memory: {0}")]
     Measure(io::Error),
+    #[error("cannot {action}: {source}")]
+    Host { action: &'static str, source: io::Error },
+    #[error("the stored memory is damaged: {problem} at {offset:#x}")]
+    Damaged { offset: u64, problem: &'static str },
+    #[error("the time for storing the guest's memory ran out")]
+    Interrupted,
+}
+
+impl Error {
+    fn during<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |source| Self::Host { action, source: source.into() }
+    }
+}
+
+/// Asked between the steps of a long job, which ends with [`Error::Interrupted`] if it says no.
+pub type GoOn<'a> = &'a dyn Fn() -> bool;
+
+/// Bytes of guest RAM that the host has in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// Held for this guest alone.
+    pub private: u64,
+    /// Unchanged from a template or a sharing group's pool, and so held at most once for all.
+    pub shared: u64,
+}
+
+/// Where the pages are that the mapping does not hold by itself.
+#[derive(Default)]
+struct Elsewhere {
+    extents: Extents,
+    store: Option<Store>,
 }
 
 enum Backing {
@@ -42,9 +89,18 @@ enum Backing {
     Shared(File),
 }
 
+impl Elsewhere {
+    /// For the pager alone.
+    fn store(&mut self) -> &mut Store {
+        self.store.as_mut().expect("the pager has set it")
+    }
+}
+
 pub struct GuestRam {
     regions: Vec<Region>,
     backing: Backing,
+    /// Whoever holds this must not touch a page that may be missing: serving that takes it too.
+    elsewhere: Mutex<Elsewhere>,
     mapping: Mapping,
 }
 
@@ -81,7 +137,8 @@ impl GuestRam {
             // as the regions do: both are fields of the result, which only lends them out.
             unsafe { Region::new(range.start, host, len) }
         };
-        Self { regions: ranges.iter().map(region).collect(), backing, mapping }
+        let regions = ranges.iter().map(region).collect();
+        Self { regions, backing, elsewhere: Mutex::default(), mapping }
     }
 
     pub fn regions(&self) -> &[Region] {
@@ -97,32 +154,60 @@ impl GuestRam {
     }
 
     pub fn slice(&self, addr: u64, len: u64) -> Result<VolatileSlice<'_>, Error> {
-        let start = self.mapping.at(self.offset(addr, len)?);
-        // SAFETY: `offset` accepts only spans inside the mapping, which outlives the borrow of
-        // `self`, and every access to it is volatile.
-        Ok(unsafe { VolatileSlice::new(start, len as usize) })
+        let start = self.offset(addr, len)?;
+        Ok(self.mapping.slice(start..start + len))
     }
 
-    /// Bytes that the host has in memory now.
+    /// Bytes that the host has in memory now for this guest alone.
     pub fn resident(&self) -> Result<u64, Error> {
-        self.mapping.resident().map_err(Error::Measure)
+        Ok(self.usage()?.private)
     }
 
-    /// Gives the whole pages of a span back to the host. The guest next reads them as zeros.
+    pub fn usage(&self) -> Result<Usage, Error> {
+        let (runs, elsewhere) = (self.private_runs()?, self.elsewhere());
+        let within = |span: Range<u64>| total(elsewhere.extents.within(span).map(|(span, _)| span));
+        let copied: u64 = runs.iter().cloned().map(within).sum();
+        Ok(Usage { private: total(runs), shared: within(self.mapping.all()) - copied })
+    }
+
+    /// The pages that are neither untouched, nor a file's, nor offloaded.
+    fn private_runs(&self) -> Result<Vec<Range<u64>>, Error> {
+        match &self.backing {
+            Backing::Anonymous(_) => pagemap::private_runs(&self.mapping),
+            Backing::Shared(file) => pagemap::data_runs(file),
+        }
+        .map_err(Error::Measure)
+    }
+
+    fn elsewhere(&self) -> MutexGuard<'_, Elsewhere> {
+        lock(&self.elsewhere)
+    }
+
+    /// Gives the whole pages of a span back to the host. The guest next reads them as zeros, or as
+    /// the file that they were first mapped from has them.
     pub fn discard(&self, addr: u64, len: u64) -> Result<(), Error> {
         let offset = self.offset(addr, len)?;
         let pages = offset.next_multiple_of(PAGE_SIZE)..(offset + len) / PAGE_SIZE * PAGE_SIZE;
         if pages.is_empty() {
             return Ok(());
         }
-        let advice = match &self.backing {
-            Backing::Anonymous(huge) => {
-                huge.before_discard(&self.mapping, &pages);
-                Advice::LinuxDontNeed
-            }
+        let mut elsewhere = self.elsewhere();
+        if let Some(store) = &mut elsewhere.store {
+            store.forget(pages.clone());
+        }
+        if let Backing::Anonymous(huge) = &self.backing {
+            let gaps = elsewhere.extents.gaps(pages.clone());
+            gaps.iter().for_each(|gap| huge.before_discard(&self.mapping, gap));
+        }
+        self.release(pages).map_err(|source| Error::Discard { addr, len, source })
+    }
+
+    fn release(&self, pages: Range<u64>) -> io::Result<()> {
+        let advice = match self.backing {
+            Backing::Anonymous(_) => Advice::LinuxDontNeed,
             Backing::Shared(_) => Advice::LinuxRemove,
         };
-        self.mapping.advise(pages, advice).map_err(|source| Error::Discard { addr, len, source })
+        self.mapping.advise(pages, advice)
     }
 
     /// Where a span of guest addresses starts in the mapping, if one region holds all of it.
@@ -147,6 +232,22 @@ impl GuestMemoryBackend for GuestRam {
     fn iter(&self) -> impl Iterator<Item = &Region> {
         self.regions.iter()
     }
+}
+
+fn total(spans: impl IntoIterator<Item = Range<u64>>) -> u64 {
+    spans.into_iter().map(|span| span.end - span.start).sum()
+}
+
+/// Adds `span` to a list that ascends, joining it to the last if they touch.
+fn push_run(runs: &mut Vec<Range<u64>>, span: Range<u64>) {
+    match runs.last_mut() {
+        Some(last) if last.end >= span.start => last.end = last.end.max(span.end),
+        _ => runs.push(span),
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn checked_size(ranges: &[Range<u64>]) -> Result<u64, Error> {

@@ -1,11 +1,14 @@
 //! The host mapping behind guest RAM.
 
+use std::ffi::c_void;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use vm_memory::VolatileSlice;
 
 use crate::{HUGE_PAGE_SIZE, PAGE_SIZE};
 
@@ -36,9 +39,7 @@ impl Mapping {
             // SAFETY: this replaces part of the reservation made above, which is still unused.
             unsafe { mm::mmap(start.cast(), len as usize, prot, flags, file, 0) }?;
         }
-        // A child process or a core file has no business holding the guest's secrets.
-        mapping.advise(mapping.all(), Advice::LinuxDontFork)?;
-        mapping.advise(mapping.all(), Advice::LinuxDontDump)?;
+        mapping.conceal()?;
         Ok(mapping)
     }
 
@@ -50,29 +51,58 @@ impl Mapping {
         self.start.wrapping_add(offset as usize)
     }
 
-    pub fn resident(&self) -> io::Result<u64> {
-        const PAGES_AT_ONCE: usize = 16 << 10;
-        let step = PAGES_AT_ONCE as u64 * PAGE_SIZE;
-        let (mut flags, mut pages) = ([0u8; PAGES_AT_ONCE], 0);
-        for start in self.all().step_by(step as usize) {
-            let len = step.min(self.len - start);
-            // SAFETY: the span is inside the mapping, and `flags` has a byte for each of its pages.
-            if unsafe { libc::mincore(self.at(start).cast(), len as usize, flags.as_mut_ptr()) } < 0
-            {
-                return Err(io::Error::last_os_error());
-            }
-            let flags = &flags[..(len / PAGE_SIZE) as usize];
-            pages += flags.iter().map(|flag| u64::from(flag & 1)).sum::<u64>();
+    /// Whether each page of `span` is in memory now.
+    pub fn present(&self, span: Range<u64>) -> io::Result<impl Iterator<Item = bool>> {
+        let (start, len) = self.checked(&span);
+        let mut flags = vec![0u8; len / PAGE_SIZE as usize];
+        // SAFETY: the span is inside the mapping, and `flags` has a byte for each of its pages.
+        if unsafe { libc::mincore(start, len, flags.as_mut_ptr()) } < 0 {
+            return Err(io::Error::last_os_error());
         }
-        Ok(pages * PAGE_SIZE)
+        Ok(flags.into_iter().map(|flag| flag & 1 != 0))
+    }
+
+    pub fn slice(&self, span: Range<u64>) -> VolatileSlice<'_> {
+        assert!(span.start <= span.end && span.end <= self.len);
+        // SAFETY: the span is inside the mapping, which outlives the borrow of `self`, and every
+        // access to it is volatile.
+        unsafe { VolatileSlice::new(self.at(span.start), (span.end - span.start) as usize) }
+    }
+
+    /// Replaces `span` with a copy-on-write view of a file from an offset, or else with zeros.
+    pub fn replace(&self, span: Range<u64>, file: Option<(&File, u64)>) -> io::Result<()> {
+        let (start, len) = self.checked(&span);
+        let prot = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the span is inside the mapping and stays mapped. It is reached through volatile
+        // accesses alone, so no Rust reference can see its bytes change.
+        unsafe {
+            match file {
+                Some((file, offset)) => mm::mmap(start, len, prot, flags, file, offset),
+                None => mm::mmap_anonymous(start, len, prot, flags),
+            }
+        }?;
+        Ok(())
+    }
+
+    /// A child process or a core file has no business holding the guest's secrets. What has been
+    /// replaced needs this again.
+    pub fn conceal(&self) -> io::Result<()> {
+        self.advise(self.all(), Advice::LinuxDontFork)?;
+        self.advise(self.all(), Advice::LinuxDontDump)
     }
 
     pub fn advise(&self, span: Range<u64>, advice: Advice) -> io::Result<()> {
-        assert!(span.start <= span.end && span.end <= self.len);
-        let len = (span.end - span.start) as usize;
+        let (start, len) = self.checked(&span);
         // SAFETY: the span is inside the mapping. It is reached through volatile accesses alone,
         // so no Rust reference can see its bytes change.
-        Ok(unsafe { mm::madvise(self.at(span.start).cast(), len, advice) }?)
+        Ok(unsafe { mm::madvise(start, len, advice) }?)
+    }
+
+    fn checked(&self, span: &Range<u64>) -> (*mut c_void, usize) {
+        assert!(span.start <= span.end && span.end <= self.len);
+        assert!((span.start | span.end).is_multiple_of(PAGE_SIZE));
+        (self.at(span.start).cast(), (span.end - span.start) as usize)
     }
 }
 

@@ -1,0 +1,222 @@
+//! Snapshots, offload and sharing, against a plain copy of what RAM should hold.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, mpsc};
+
+use pvisor_memory::{Error, GuestRam, PAGE_SIZE, Pager, Pool};
+
+const PAGES: u64 = 2048;
+const RANGES: &[Range<u64>] = std::slice::from_ref(&(0..PAGES * PAGE_SIZE));
+
+/// Each page holds what its number in `wanted` gives: zeros for 0, and anything for none.
+struct Guest {
+    ram: Arc<GuestRam>,
+    wanted: Vec<Option<u64>>,
+}
+
+fn content(number: u64) -> Vec<u8> {
+    let mut page = vec![0; PAGE_SIZE as usize];
+    if number != 0 {
+        fastrand::Rng::with_seed(number).fill(&mut page[..512]);
+    }
+    page
+}
+
+impl Guest {
+    fn new(ram: GuestRam) -> Self {
+        Self { ram: Arc::new(ram), wanted: vec![Some(0); PAGES as usize] }
+    }
+
+    /// With its first `pages` filled.
+    fn filled(pages: u64) -> Self {
+        let mut guest = Self::new(GuestRam::anonymous(RANGES).unwrap());
+        (0..pages).for_each(|page| guest.write(page, page + 1));
+        guest
+    }
+
+    fn from_template() -> Self {
+        let (first, file) = (Self::filled(700), tempfile::tempfile().unwrap());
+        let base = first.ram.write_base(&file).unwrap();
+        Self { ram: Arc::new(GuestRam::over_base(RANGES, &file, &base).unwrap()), ..first }
+    }
+
+    fn write(&mut self, page: u64, number: u64) {
+        self.ram.slice(page * PAGE_SIZE, PAGE_SIZE).unwrap().copy_from(&content(number));
+        self.wanted[page as usize] = Some(number);
+    }
+
+    fn check(&self, pages: Range<u64>) {
+        let mut found = vec![0; PAGE_SIZE as usize];
+        for page in pages {
+            self.ram.slice(page * PAGE_SIZE, PAGE_SIZE).unwrap().copy_to(&mut found);
+            assert!(self.wanted[page as usize].is_none_or(|n| found == content(n)), "page {page}");
+        }
+    }
+
+    fn pager(&self, store: &File, pool: Option<Pool>, lazy: bool) -> Pager {
+        let lost = |error: &Error| panic!("{error}");
+        let pager =
+            Pager::new(self.ram.clone(), store.try_clone().unwrap(), pool, lazy, lost).unwrap();
+        assert_eq!(pager.is_lazy(), lazy, "this takes root, or access to /dev/userfaultfd");
+        pager
+    }
+
+    fn churn(&mut self, random: &mut fastrand::Rng) {
+        for _ in 0..random.u32(..20) {
+            let start = random.u64(..PAGES);
+            let pages = start..PAGES.min(start + random.u64(1..40));
+            match random.u32(..5) {
+                0 => {
+                    let len = (pages.end - start) * PAGE_SIZE;
+                    self.ram.discard(start * PAGE_SIZE, len).unwrap();
+                    self.wanted[start as usize..pages.end as usize].fill(None);
+                }
+                1 => pages.for_each(|page| self.write(page, 0)),
+                2 => pages.for_each(|page| self.write(page, random.u64(1..))),
+                // What another guest is likely to hold too.
+                3 => pages.for_each(|page| self.write(page, page + 1)),
+                _ => self.check(pages),
+            }
+        }
+    }
+
+    fn through_a_checkpoint(&self) -> Self {
+        let (file, ram) = (tempfile::tempfile().unwrap(), GuestRam::anonymous(RANGES).unwrap());
+        ram.load(&file, &self.ram.save(&file, &|| true).unwrap()).unwrap();
+        Self { ram: Arc::new(ram), wanted: self.wanted.clone() }
+    }
+}
+
+fn offload(pager: &Pager) {
+    pager.evict(pager.prepare(&|| true).unwrap(), &|| true).unwrap();
+}
+
+/// Two guests change their memory at random, also in the middle of an offload.
+fn endure(new: fn() -> Guest, lazy: bool, shares: bool) {
+    let (dir, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(7));
+    let mut guests = ["a", "b"].map(|name| {
+        let (guest, pool) = (new(), shares.then(|| Pool::join(dir.path(), name).unwrap()));
+        (guest.pager(&tempfile::tempfile().unwrap(), pool, lazy), guest)
+    });
+    for round in 0..60 {
+        let (pager, guest) = &mut guests[round % 2];
+        guest.churn(&mut random);
+        let draft = pager.prepare(&|| true).unwrap();
+        guest.churn(&mut random);
+        pager.evict(draft, &|| true).unwrap();
+        assert_eq!(guest.ram.resident().unwrap(), 0);
+        if round % 7 == 0 {
+            guest.through_a_checkpoint().check(0..PAGES);
+        }
+        match random.u32(..3) {
+            0 if lazy => {}
+            1 if lazy => pager.rouse(),
+            _ => pager.restore().unwrap(),
+        }
+    }
+    guests.iter().for_each(|(_, guest)| guest.check(0..PAGES));
+}
+
+#[test]
+fn random_eager_offloads_lose_nothing() {
+    endure(|| Guest::new(GuestRam::shared(RANGES).unwrap()), false, false);
+    endure(Guest::from_template, false, true);
+}
+
+#[test]
+#[ignore = "needs userfaultfd"]
+fn random_lazy_offloads_lose_nothing() {
+    endure(Guest::from_template, true, false);
+    endure(Guest::from_template, true, true);
+}
+
+#[test]
+#[ignore = "needs userfaultfd"]
+fn a_dozing_guest_gets_single_pages_and_a_woken_one_its_working_set() {
+    let guest = Guest::filled(1024);
+    let pager = guest.pager(&tempfile::tempfile().unwrap(), None, true);
+    let back = || 1024 - pager.paging().offloaded / PAGE_SIZE;
+    offload(&pager);
+    guest.check(100..101);
+    guest.check(900..901);
+    assert_eq!((back(), pager.is_asleep()), (2, true));
+
+    offload(&pager);
+    pager.rouse();
+    while pager.paging().wake_seconds.is_none() {
+        std::thread::yield_now();
+    }
+    assert_eq!((back(), pager.paging().faults, pager.paging().wakes), (32, 2, 1));
+}
+
+#[test]
+fn a_second_offload_writes_only_what_has_changed() {
+    let (mut guest, store) = (Guest::filled(1024), tempfile::tempfile().unwrap());
+    let pager = guest.pager(&store, None, false);
+    offload(&pager);
+    let first = pager.paging();
+    assert_eq!(first.offloaded, 1024 * PAGE_SIZE);
+    assert!(first.stored < first.offloaded / 4, "{first:?}");
+    for number in 1..20 {
+        pager.restore().unwrap();
+        guest.write(77, number << 32);
+        offload(&pager);
+        assert_eq!(pager.paging().written, first.written + number * PAGE_SIZE);
+    }
+    assert_eq!(store.metadata().unwrap().len(), first.stored + PAGE_SIZE);
+}
+
+#[test]
+fn an_offload_that_is_interrupted_or_cannot_write_discards_nothing() {
+    let guest = Guest::filled(1024);
+    let pager = guest.pager(&File::options().write(true).open("/dev/full").unwrap(), None, false);
+    assert!(matches!(pager.prepare(&|| false), Err(Error::Interrupted | Error::Host { .. })));
+    let error = pager.prepare(&|| true).err().unwrap().to_string();
+    assert!(error.contains("No space left"), "{error}");
+    assert_eq!((pager.paging().stored, pager.is_asleep()), (0, false));
+    guest.check(0..PAGES);
+}
+
+#[test]
+fn a_damaged_page_is_reported_and_never_handed_over() {
+    let (guest, store) = (Guest::filled(16), tempfile::tempfile().unwrap());
+    let (report, reports) = mpsc::channel();
+    let lost = move |error: &Error| report.send(error.to_string()).unwrap();
+    let pager =
+        Pager::new(guest.ram.clone(), store.try_clone().unwrap(), None, false, lost).unwrap();
+    offload(&pager);
+    store.write_all_at(b"rot", 300).unwrap();
+
+    assert!(matches!(pager.restore(), Err(Error::Damaged { .. })));
+    assert!(reports.recv().unwrap().contains("a page fails its checksum"));
+    assert_eq!(guest.ram.resident().unwrap(), 0);
+}
+
+#[test]
+fn identical_pages_are_shared_until_written_and_the_pool_goes_with_its_last_member() {
+    let parent = tempfile::tempdir().unwrap();
+    let dir = parent.path().join("group");
+    let [(first, mut a), (second, b)] = ["a", "b"].map(|name| {
+        let (guest, pool) = (Guest::filled(512), Pool::join(&dir, name).unwrap());
+        (guest.pager(&tempfile::tempfile().unwrap(), Some(pool), false), guest)
+    });
+    for pager in [&first, &second, &first] {
+        offload(pager);
+        pager.restore().unwrap();
+    }
+    let shared = |guest: &Guest| guest.ram.usage().unwrap().shared / PAGE_SIZE;
+    assert_eq!((shared(&a), shared(&b), first.paging().stored), (512, 512, 0));
+
+    a.write(5, 1 << 40);
+    assert_eq!((shared(&a), shared(&b)), (511, 512));
+    a.check(0..PAGES);
+    drop(first);
+    Pool::leave(&dir, "a").unwrap();
+    b.check(0..PAGES);
+    assert!(dir.exists());
+    drop(second);
+    Pool::leave(&dir, "b").unwrap();
+    assert!(!dir.exists());
+}
