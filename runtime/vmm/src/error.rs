@@ -24,8 +24,14 @@ pub enum Error {
     Tap { vlan: u16, source: io::Error },
     #[error("cannot hold the guest still: {waiting_for} did not stop in {deadline:?}; it runs on")]
     BarrierDeadline { waiting_for: &'static str, deadline: Duration },
-    #[error("cannot hold the guest still: QEMU runs its vCPUs; use the kvm engine")]
-    BarrierUnsupported,
+    #[error(
+        "the emulated engine has no snapshots, because QEMU runs its vCPUs; use the kvm engine"
+    )]
+    SnapshotUnsupported,
+    #[error("the snapshot does not fit this VM: {0}")]
+    Misfit(String),
+    #[error("the snapshot needs {0}; restore it on a host with the same kind of CPU")]
+    ForeignCpu(String),
     #[error("cannot hold the guest still: {0}")]
     Stopped(Stop),
 }

@@ -12,6 +12,8 @@ mod initrd;
 mod kernel;
 mod kvm;
 mod layout;
+mod offload;
+mod snapshot;
 mod stop;
 mod virtio;
 mod vm;
@@ -23,6 +25,7 @@ pub use counters::{Counters, DeviceCounters};
 pub use error::Error;
 pub use kvm::{KvmProblem, probe_kvm};
 pub use layout::spare_memory_blocks;
+pub use snapshot::{Contents, Snapshot};
 pub use stop::Stop;
 pub use vm::{Barrier, Vm};
 

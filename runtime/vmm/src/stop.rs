@@ -20,6 +20,8 @@ pub enum Stop {
     Device { device: String, reason: String },
     #[error("the engine failed: {0}")]
     Engine(String),
+    #[error("its offloaded memory is lost: {0}; check the disk that holds `store_dir`")]
+    MemoryLost(String),
 }
 
 /// Keeps the first reason to stop.

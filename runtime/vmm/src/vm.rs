@@ -2,18 +2,19 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use pvisor_memory::GuestRam;
 
 use crate::console::Console;
 use crate::devices::{balloon, entropy, fs, net, vsock};
-use crate::emulated::Emulated;
+use crate::emulated::{Emulated, Stopped};
 use crate::gate::Closed;
 use crate::kvm::Kvm;
+use crate::offload::Offload;
 use crate::stop::StopLatch;
-use crate::virtio::{Poller, Workers};
+use crate::virtio::{Poller, Worker, Workers};
 use crate::{Config, Counters, Engine, Error, Stop, kernel, layout};
 
 /// What the engines and the devices share.
@@ -23,9 +24,22 @@ pub(crate) struct Machine {
     pub stop: Arc<StopLatch>,
     pub console: Arc<Console>,
     pub files: Arc<[Arc<pvisor_fs::Server>]>,
+    pub offload: Arc<Offload>,
+    started: Arc<OnceLock<()>>,
 }
 
-enum Cpus {
+impl Machine {
+    /// Lets the threads of the vCPUs and the devices go.
+    pub fn start(&self) {
+        let _ = self.started.set(());
+    }
+
+    pub fn await_start(&self) {
+        self.started.wait();
+    }
+}
+
+pub(crate) enum Cpus {
     Kvm(Kvm),
     Emulated(Emulated),
 }
@@ -33,24 +47,25 @@ enum Cpus {
 /// Dropping it stops the guest and joins every thread and process that served it.
 pub struct Vm {
     // Dropped in this order: the guest stops before its devices do.
-    cpus: Cpus,
-    workers: Workers,
+    pub(crate) cpus: Cpus,
+    pub(crate) workers: Workers,
     vsock: vsock::Connector,
     taps: net::Taps,
-    machine: Machine,
+    pub(crate) machine: Machine,
 }
 
-/// While this lives no vCPU runs and no device touches guest memory.
+/// While this lives no vCPU runs, and no device or file server touches guest memory.
 #[must_use = "the guest resumes when the barrier is dropped"]
 pub struct Barrier<'a> {
+    pub(crate) files: Vec<pvisor_fs::Held<'a>>,
     _devices: Closed<'a>,
-    _vcpus: Closed<'a>,
-    ram: &'a GuestRam,
+    _vcpus: (Option<Closed<'a>>, Option<Stopped<'a>>),
+    pub(crate) vm: &'a Vm,
 }
 
 impl Barrier<'_> {
     pub fn ram(&self) -> &GuestRam {
-        self.ram
+        &self.vm.machine.ram
     }
 }
 
@@ -68,17 +83,37 @@ impl Vm {
             Engine::Kvm => GuestRam::anonymous(&ranges)?,
             Engine::Emulated { .. } => GuestRam::shared(&ranges)?,
         };
+        let start = |machine: &Machine, workers: &[Arc<Worker>]| {
+            machine.start();
+            Ok(match &config.engine {
+                Engine::Kvm => Cpus::Kvm(Kvm::start(&config, kernel, machine, workers)?),
+                Engine::Emulated { qemu } => {
+                    Cpus::Emulated(Emulated::start(qemu, &config, kernel, machine, workers)?)
+                }
+            })
+        };
+        Self::assemble(&config, ram, Box::new(on_connect), start)
+    }
+
+    pub(crate) fn assemble(
+        config: &Config,
+        ram: GuestRam,
+        on_connect: vsock::OnConnect,
+        cpus: impl FnOnce(&Machine, &[Arc<Worker>]) -> Result<Cpus, Error>,
+    ) -> Result<Vm, Error> {
         let machine = Machine {
             ram: Arc::new(ram),
             stop: Arc::new(StopLatch::new()?),
             console: Arc::default(),
             files: config.filesystems.iter().map(|(_, server)| server.clone()).collect(),
+            offload: Arc::default(),
+            started: Arc::default(),
         };
 
         let mut workers = Workers::new(&machine);
         workers.add(Poller::new()?, entropy::Entropy)?;
         let poller = Poller::new()?;
-        let (device, vsock) = vsock::Vsock::new(&poller, Box::new(on_connect));
+        let (device, vsock) = vsock::Vsock::new(&poller, on_connect, machine.offload.clone());
         workers.add(poller, device)?;
         for (tag, server) in &config.filesystems {
             let poller = Poller::new()?;
@@ -88,16 +123,11 @@ impl Vm {
         let poller = Poller::new()?;
         let (device, taps) = net::Net::new(&poller);
         workers.add(poller, device)?;
+        if matches!(config.engine, Engine::Kvm) {
+            workers.add(Poller::new()?, balloon::Balloon)?;
+        }
 
-        let cpus = match &config.engine {
-            Engine::Kvm => {
-                workers.add(Poller::new()?, balloon::Balloon)?;
-                Cpus::Kvm(Kvm::start(&config, kernel, &machine, workers.all())?)
-            }
-            Engine::Emulated { qemu } => {
-                Cpus::Emulated(Emulated::start(qemu, &config, kernel, &machine, workers.all())?)
-            }
-        };
+        let cpus = cpus(&machine, workers.all())?;
         // Last, because the guest is booting meanwhile and needs no device for a while.
         workers.spawn()?;
         Ok(Vm { cpus, workers, vsock, taps, machine })
@@ -136,14 +166,19 @@ impl Vm {
 
     /// Stops the vCPUs and drains the devices. If that misses the deadline, the guest runs on.
     pub fn barrier(&self, deadline: Duration) -> Result<Barrier<'_>, Error> {
-        let Cpus::Kvm(kvm) = &self.cpus else { return Err(Error::BarrierUnsupported) };
         let end = Instant::now() + deadline.min(Duration::from_secs(u32::MAX.into()));
         let missed = |waiting_for| Error::BarrierDeadline { waiting_for, deadline };
-        let vcpus = kvm.pause(end).ok_or_else(|| missed("the vCPUs"))?;
+        let vcpus = match &self.cpus {
+            Cpus::Kvm(kvm) => kvm.pause(end).map(|closed| (Some(closed), None)),
+            Cpus::Emulated(qemu) => qemu.pause(end).map(|stopped| (None, Some(stopped))),
+        };
+        let vcpus = vcpus.ok_or_else(|| missed("the vCPUs"))?;
         let devices = self.workers.drain(end).ok_or_else(|| missed("the devices"))?;
+        let files: Option<_> = self.machine.files.iter().map(|server| server.hold(end)).collect();
+        let files = files.ok_or_else(|| missed("the file servers"))?;
         match self.stopped() {
             Some(stop) => Err(Error::Stopped(stop)),
-            None => Ok(Barrier { _devices: devices, _vcpus: vcpus, ram: &self.machine.ram }),
+            None => Ok(Barrier { files, _devices: devices, _vcpus: vcpus, vm: self }),
         }
     }
 
@@ -155,9 +190,13 @@ impl Vm {
         }
     }
 
-    /// Bytes of guest RAM that the host has in memory now.
+    /// Bytes of guest RAM that the host has in memory now for this guest alone.
     pub fn resident_memory(&self) -> Result<u64, Error> {
         Ok(self.machine.ram.resident()?)
+    }
+
+    pub fn memory_usage(&self) -> Result<pvisor_memory::Usage, Error> {
+        Ok(self.machine.ram.usage()?)
     }
 
     pub fn counters(&self) -> Counters {

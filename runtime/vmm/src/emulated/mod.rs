@@ -12,14 +12,18 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FallocateFlags, MemfdFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
 use vhost::vhost_user::{BackendReqHandler, Error as VhostError};
 
 use crate::console::Console;
 use crate::error::Context;
+use crate::gate::{Closed, Gate};
 use crate::initrd::Initrd;
 use crate::kernel::Kernel;
 use crate::virtio::{Kind, Worker};
@@ -33,6 +37,20 @@ pub struct Emulated {
     pid: u32,
     pidfd: OwnedFd,
     thread: Option<JoinHandle<()>>,
+    /// Nobody waits at it. It only keeps two pauses apart.
+    gate: Gate,
+}
+
+/// Keeps QEMU stopped until dropped. The guest's clocks run on.
+pub struct Stopped<'a> {
+    pidfd: &'a OwnedFd,
+    _turn: Closed<'a>,
+}
+
+impl Drop for Stopped<'_> {
+    fn drop(&mut self) {
+        let _ = pidfd_send_signal(self.pidfd, Signal::CONT);
+    }
 }
 
 impl Emulated {
@@ -86,12 +104,25 @@ impl Emulated {
             Err(error) => _ = report.send(Err(error)),
         })?;
         match spawned.recv().unwrap_or_else(|error| Err(io::Error::other(error))) {
-            Ok((pid, pidfd)) => Ok(Self { pid, pidfd, thread: Some(thread) }),
+            Ok((pid, pidfd)) => {
+                Ok(Self { pid, pidfd, thread: Some(thread), gate: Gate::default() })
+            }
             Err(source) => {
                 let _ = thread.join();
                 Err(Error::Qemu { path: qemu.to_owned(), source })
             }
         }
+    }
+
+    pub fn pause(&self, deadline: Instant) -> Option<Stopped<'_>> {
+        let stopped = Stopped { _turn: self.gate.close(deadline)?, pidfd: &self.pidfd };
+        pidfd_send_signal(&self.pidfd, Signal::STOP).ok()?;
+        // This is reported only once every thread has stopped.
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        while waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok()?.is_none() {
+            (Instant::now() < deadline).then(|| std::thread::sleep(Duration::from_millis(1)))?;
+        }
+        Some(stopped)
     }
 
     pub fn pid(&self) -> u32 {

@@ -19,9 +19,9 @@ const DIVISOR_LATCH: u8 = 0x80;
 const TRANSMITTER_IDLE: u8 = 0x60;
 
 pub struct Bus {
-    vm: VmFd,
-    transports: Vec<Transport>,
-    ioapic: Mutex<IoApic>,
+    pub vm: VmFd,
+    pub transports: Vec<Transport>,
+    pub ioapic: Mutex<IoApic>,
     console: Arc<Console>,
     divisor_latch: AtomicBool,
     port_exits: AtomicU64,

@@ -72,3 +72,64 @@ fn topology(function: u32, id: u32, vcpus: u32, core_bits: u32) -> [kvm_cpuid_en
         }
     })
 }
+
+/// Whether a guest that booted with the features `then` can go on where the host has `now`.
+pub fn check(then: &CpuId, now: &CpuId) -> Result<(), Error> {
+    /// The leaves that list features, and in which of eax, ebx, ecx and edx.
+    const LISTS: [(u32, u32, &[usize]); 7] = [
+        (1, 0, &[2, 3]),
+        (7, 0, &[1, 2, 3]),
+        (7, 1, &[0, 3]),
+        (0xd, 0, &[0, 3]),
+        (0xd, 1, &[0]),
+        (0x4000_0001, 0, &[0]),
+        (0x8000_0001, 0, &[2, 3]),
+    ];
+    let (then, now) = (for_vcpu(then, 0, 1)?, for_vcpu(now, 0, 1)?);
+    let leaf = |of: &CpuId, function, index| {
+        let found =
+            of.as_slice().iter().find(|leaf| (leaf.function, leaf.index) == (function, index));
+        found.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
+    };
+    let vendor = |of| {
+        let [_, ebx, ecx, edx] = leaf(of, 0, 0);
+        [ebx, edx, ecx].map(u32::to_le_bytes).concat()
+    };
+    if vendor(&then) != vendor(&now) {
+        return Err(Error::ForeignCpu(format!("a CPU of {}", vendor(&then).escape_ascii())));
+    }
+    for (function, index, registers) in LISTS {
+        for &register in registers {
+            let lacking =
+                leaf(&then, function, index)[register] & !leaf(&now, function, index)[register];
+            if lacking != 0 {
+                let (name, bit) =
+                    (["eax", "ebx", "ecx", "edx"][register], lacking.trailing_zeros());
+                return Err(Error::ForeignCpu(format!(
+                    "a CPU feature that this host lacks (CPUID {function:#x}.{index}, {name} bit {bit})"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cpu(vendor: &[u8; 4], leaf_7_ebx: u32) -> CpuId {
+        let leaf = |function, ebx| kvm_cpuid_entry2 { function, ebx, ..Default::default() };
+        CpuId::from_entries(&[leaf(0, u32::from_le_bytes(*vendor)), leaf(7, leaf_7_ebx)]).unwrap()
+    }
+
+    #[test]
+    fn a_host_may_have_more_features_than_the_guest_but_not_fewer() {
+        let (plain, with_avx2) = (cpu(b"Genu", 1), cpu(b"Genu", 1 | 1 << 5));
+        check(&plain, &with_avx2).unwrap();
+        let error = check(&with_avx2, &plain).unwrap_err().to_string();
+        assert!(error.contains("lacks (CPUID 0x7.0, ebx bit 5)"), "{error}");
+        let error = check(&plain, &cpu(b"Auth", 1)).unwrap_err().to_string();
+        assert!(error.contains("a CPU of Genu"), "{error}");
+    }
+}

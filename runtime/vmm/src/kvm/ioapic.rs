@@ -10,6 +10,7 @@ use kvm_bindings::{
     KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi,
 };
 use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
 
 use crate::layout::{FIRST_IRQ, MAX_DEVICES};
 
@@ -30,6 +31,7 @@ const LOGICAL: u32 = 1 << 11;
 const READ_ONLY: u32 = 1 << 12 | 1 << 14;
 const MASKED: u32 = 1 << 16;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct IoApic {
     selected: u8,
     /// The low and high words of each redirection entry.
@@ -80,7 +82,7 @@ impl IoApic {
         (low & MASKED == 0).then_some((address, low & VECTOR_AND_MODE))
     }
 
-    fn install_routes(&self, vm: &VmFd) -> io::Result<()> {
+    pub fn install_routes(&self, vm: &VmFd) -> io::Result<()> {
         let route = |pin| {
             let (address_lo, data) = self.message(pin)?;
             let (gsi, type_) = (pin as u32, KVM_IRQ_ROUTING_MSI);

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use pvisor_memory::PAGE_SIZE;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 use vmm_sys_util::eventfd::EventFd;
@@ -18,7 +19,7 @@ use vmm_sys_util::eventfd::EventFd;
 use super::Slot;
 use crate::error::Context;
 use crate::layout::{FIRST_IRQ, VIRTIO_BASE};
-use crate::stop::event;
+use crate::stop::{event, signal};
 use crate::virtio::{RingSetup, Worker};
 use crate::{Error, lock};
 
@@ -38,7 +39,7 @@ pub fn decode(address: u64) -> Option<(usize, u32)> {
     (register < TRAPPED).then_some(((offset / STRIDE) as usize, register))
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Registers {
     offered_half: u32,
     accepted_half: u32,
@@ -47,10 +48,18 @@ struct Registers {
     rings: Vec<RingRegisters>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct RingRegisters {
     size: u16,
     ready: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedTransport {
+    registers: Registers,
+    /// The registers that are plain memory, up to the configuration.
+    #[serde(with = "serde_bytes")]
+    page: Vec<u8>,
 }
 
 pub struct Transport {
@@ -96,6 +105,21 @@ impl Transport {
         let notify = IoEventAddress::Mmio(base(self.index) + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY));
         vm.register_ioevent(&self.kick, &notify, NoDatamatch).to("register an ioeventfd")?;
         vm.register_irqfd(&self.interrupt, FIRST_IRQ + self.index as u32).to("register an irqfd")
+    }
+
+    pub fn save(&self) -> SavedTransport {
+        let mut page = vec![0; (VIRTIO_MMIO_CONFIG - TRAPPED) as usize];
+        self.page.as_volatile_slice().copy_to(&mut page);
+        SavedTransport { registers: lock(&self.registers).clone(), page }
+    }
+
+    /// The interrupt's route must be in place.
+    pub fn restore(&self, saved: &SavedTransport) {
+        lock(&self.registers).clone_from(&saved.registers);
+        lock(&self.registers).rings.truncate(self.worker.spec().ring_sizes.len());
+        self.page.as_volatile_slice().copy_from(&saved.page);
+        // One may have been on its way to the local APIC, and one too many does no harm.
+        signal(&self.interrupt);
     }
 
     pub fn read(&self, register: u32) -> u32 {

@@ -7,6 +7,7 @@ mod ioapic;
 mod mmio;
 mod mptable;
 mod probe;
+mod saved;
 mod stats;
 mod vcpu;
 
@@ -17,8 +18,8 @@ use std::thread;
 use std::time::Instant;
 
 use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE,
-    kvm_enable_cap, kvm_userspace_memory_region,
+    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_MAX_CPUID_ENTRIES,
+    KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{VcpuFd, VmFd};
 use pvisor_memory::Region;
@@ -33,6 +34,7 @@ use crate::{Config, Error, cmdline};
 use bus::Bus;
 use mmio::Transport;
 pub use probe::{KvmProblem, probe_kvm};
+pub use saved::Saved;
 use stats::Stats;
 use vcpu::Vcpus;
 
@@ -42,6 +44,8 @@ const TSS_ADDRESS: usize = 0xfffb_d000;
 const KERNEL_ARGS: &[&str] = &[
     // It survives a move to a host whose counter runs at another rate.
     "clocksource=kvm-clock",
+    // A page that the host has promised for later would never come after a restore.
+    "no-kvmapf",
 ];
 
 /// Memory of this process that the guest sees.
@@ -61,6 +65,15 @@ pub struct Kvm {
     vcpus: Vcpus,
     stats: Stats,
     bus: Arc<Bus>,
+    /// The CPU features that the guest booted with.
+    features: CpuId,
+}
+
+/// A VM whose vCPUs have no threads yet.
+struct Parts {
+    bus: Bus,
+    fds: Vec<VcpuFd>,
+    features: CpuId,
 }
 
 impl Kvm {
@@ -72,19 +85,22 @@ impl Kvm {
     ) -> Result<Self, Error> {
         let cmdline = cmdline::build(config, KERNEL_ARGS, (0..workers.len()).map(mmio::base))?;
         // Loading takes longer than all the rest, and needs nothing of it.
-        let (vm, transports, fds) = thread::scope(|scope| {
+        let parts = thread::scope(|scope| {
             let loader = thread::Builder::new().spawn_scoped(scope, || kernel.load(&machine.ram));
             let loader = loader.to("start a thread of the VM")?;
-            let created = create(config, machine, workers)?;
+            let created = create(config, machine, workers, Ok)?;
             boot::write_tables(config, &kernel, &cmdline, workers.len(), &machine.ram)?;
             loader.join().unwrap_or_else(|panic| resume_unwind(panic))?;
             Ok::<_, Error>(created)
         })?;
-        boot::enter_at(&fds[0], kernel.entry)?;
+        parts.fds.iter().try_for_each(boot::set_firmware_msrs)?;
+        boot::enter_at(&parts.fds[0], kernel.entry)?;
+        Self::assemble(parts, machine)
+    }
 
-        let stats = Stats::open(&fds);
-        let bus = Arc::new(Bus::new(vm, transports, machine));
-        Ok(Self { vcpus: Vcpus::spawn(fds, &bus, machine)?, stats, bus })
+    fn assemble(Parts { bus, fds, features }: Parts, machine: &Machine) -> Result<Self, Error> {
+        let (stats, bus) = (Stats::open(&fds), Arc::new(bus));
+        Ok(Self { vcpus: Vcpus::spawn(fds, &bus, machine)?, stats, bus, features })
     }
 
     /// Stops every vCPU between two instructions, until the result is dropped.
@@ -99,11 +115,13 @@ impl Kvm {
     }
 }
 
+/// `choose` gets the host's CPU features, and returns the guest's.
 fn create(
     config: &Config,
     machine: &Machine,
     workers: &[Arc<Worker>],
-) -> Result<(VmFd, Vec<Transport>, Vec<VcpuFd>), Error> {
+    choose: impl FnOnce(CpuId) -> Result<CpuId, Error>,
+) -> Result<Parts, Error> {
     let kvm = probe::open()?;
     let vm = kvm.create_vm().to("create a KVM VM")?;
 
@@ -124,14 +142,14 @@ fn create(
     }
 
     let host = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read KVM's CPU features")?;
-    let mut fds = Vec::new();
+    let (features, mut fds) = (choose(host)?, Vec::new());
     for id in 0..config.vcpus {
         let fd = vm.create_vcpu(id.into()).to("create a vCPU")?;
-        fd.set_cpuid2(&cpuid::for_vcpu(&host, id, config.vcpus)?).to("set a vCPU's features")?;
-        boot::set_firmware_msrs(&fd)?;
+        fd.set_cpuid2(&cpuid::for_vcpu(&features, id, config.vcpus)?)
+            .to("set a vCPU's features")?;
         fds.push(fd);
     }
-    Ok((vm, transports, fds))
+    Ok(Parts { bus: Bus::new(vm, transports, machine), fds, features })
 }
 
 fn add_memory(vm: &VmFd, slot: u32, region: Slot) -> Result<(), Error> {

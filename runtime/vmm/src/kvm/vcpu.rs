@@ -6,8 +6,8 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -19,7 +19,7 @@ use super::bus::Bus;
 use crate::error::Context;
 use crate::gate::{Closed, Gate, Member};
 use crate::vm::Machine;
-use crate::{Error, Stop};
+use crate::{Error, Stop, lock};
 
 thread_local! {
     /// The `immediate_exit` byte of this thread's vCPU, while it has one.
@@ -40,8 +40,10 @@ extern "C" fn on_kick(_: c_int, _: *mut siginfo_t, _: *mut c_void) {
 }
 
 /// Dropping it ends and joins the threads.
-#[derive(Default)]
 pub struct Vcpus {
+    /// A thread keeps its own locked, except while it is paused.
+    fds: Vec<Arc<Mutex<VcpuFd>>>,
+    machine: Machine,
     threads: Vec<JoinHandle<()>>,
     gate: Arc<Gate>,
     quit: Arc<AtomicBool>,
@@ -50,9 +52,11 @@ pub struct Vcpus {
 impl Vcpus {
     pub fn spawn(fds: Vec<VcpuFd>, bus: &Arc<Bus>, machine: &Machine) -> Result<Self, Error> {
         register_signal_handler(SIGRTMIN(), on_kick).to("handle the vCPUs' signal")?;
-        let mut vcpus = Self::default();
+        let fds: Vec<_> = fds.into_iter().map(|fd| Arc::new(Mutex::new(fd))).collect();
+        let (threads, gate, quit) = Default::default();
+        let mut vcpus = Self { fds: fds.clone(), machine: machine.clone(), threads, gate, quit };
         for (id, fd) in fds.into_iter().enumerate() {
-            let mut vcpu = Vcpu {
+            let vcpu = Vcpu {
                 id,
                 fd,
                 bus: bus.clone(),
@@ -75,6 +79,11 @@ impl Vcpus {
         closed.wait_for_all(deadline).then_some(closed)
     }
 
+    /// The vCPUs must be paused.
+    pub fn fds(&self) -> impl Iterator<Item = MutexGuard<'_, VcpuFd>> {
+        self.fds.iter().map(|fd| lock(fd))
+    }
+
     fn kick(&self) {
         for thread in &self.threads {
             // A thread that has ended needs no signal.
@@ -86,6 +95,7 @@ impl Vcpus {
 impl Drop for Vcpus {
     fn drop(&mut self) {
         self.quit.store(true, SeqCst);
+        self.machine.start();
         self.kick();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
@@ -95,7 +105,7 @@ impl Drop for Vcpus {
 
 struct Vcpu {
     id: usize,
-    fd: VcpuFd,
+    fd: Arc<Mutex<VcpuFd>>,
     bus: Arc<Bus>,
     machine: Machine,
     gate: Member,
@@ -103,9 +113,10 @@ struct Vcpu {
 }
 
 impl Vcpu {
-    fn run(&mut self) -> Result<(), Stop> {
-        IMMEDIATE_EXIT.set(&raw mut self.fd.get_kvm_run().immediate_exit);
+    fn run(&self) -> Result<(), Stop> {
+        IMMEDIATE_EXIT.set(&raw mut lock(&self.fd).get_kvm_run().immediate_exit);
         unblock_signal(SIGRTMIN()).map_err(|error| self.failure(error.to_string()))?;
+        self.machine.await_start();
         loop {
             set_immediate_exit(false);
             if self.quit.load(SeqCst) {
@@ -113,7 +124,7 @@ impl Vcpu {
             }
             if let Some(round) = self.gate.closed() {
                 // Tells the guest's watchdogs that the gap is no stall. It fails early in boot.
-                let _ = self.fd.kvmclock_ctrl();
+                let _ = lock(&self.fd).kvmclock_ctrl();
                 self.gate.wait(round);
             } else {
                 self.run_until_kicked()?;
@@ -123,9 +134,10 @@ impl Vcpu {
 
     /// Returns only from an interrupted `KVM_RUN`, which has first completed any access that we
     /// answered. So a paused vCPU is never half-way through an instruction.
-    fn run_until_kicked(&mut self) -> Result<(), Stop> {
+    fn run_until_kicked(&self) -> Result<(), Stop> {
+        let mut fd = lock(&self.fd);
         let problem = loop {
-            match self.fd.run() {
+            match fd.run() {
                 Ok(VcpuExit::IoIn(port, data)) => self.bus.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => self.bus.write_port(port, data),
                 Ok(VcpuExit::MmioRead(address, data)) => self.bus.read_memory(address, data),
@@ -141,11 +153,12 @@ impl Vcpu {
                 Err(error) => break format!("KVM_RUN failed: {error}"),
             }
         };
+        drop(fd);
         Err(self.failure(problem))
     }
 
     fn failure(&self, problem: String) -> Stop {
-        let place = self.fd.get_regs().map(|regs| format!(" at {:#x}", regs.rip));
+        let place = lock(&self.fd).get_regs().map(|regs| format!(" at {:#x}", regs.rip));
         Stop::Engine(format!("vCPU {}{}: {problem}", self.id, place.unwrap_or_default()))
     }
 }

@@ -14,6 +14,7 @@ mod worker;
 use std::io;
 
 use pvisor_memory::GuestRam;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ids as ids;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
@@ -21,7 +22,9 @@ use vmm_sys_util::epoll::EventSet;
 
 pub use poller::Poller;
 pub use ring::{Chain, MAX_RING_SIZE, Ring, RingSetup, Span};
-pub use worker::{Worker, Workers};
+pub use worker::{SavedDevice, Worker, Workers};
+
+use crate::devices::{fs, vsock};
 
 #[derive(Clone, Debug)]
 pub enum Kind {
@@ -88,6 +91,16 @@ pub enum Fault {
 /// The most chains that one pass takes from a ring, so that no ring starves another or a barrier.
 pub const BUDGET: usize = 64;
 
+/// What a device remembers beside its rings.
+#[derive(Serialize, Deserialize)]
+pub enum Memo {
+    None,
+    Fs(Vec<(pvisor_fs::Ticket, fs::Parked)>),
+    /// Receive buffers by their heads.
+    Net(Vec<(u16, Span)>),
+    Vsock(vsock::Saved),
+}
+
 pub trait Device: Send {
     fn spec(&self) -> Spec;
 
@@ -97,6 +110,13 @@ pub trait Device: Send {
     /// Does a bounded amount of whatever work there is, and says whether some may be left. Rings
     /// are flushed afterwards. A ring that is not started is always empty.
     fn process(&mut self, rings: &mut [Ring], ram: &GuestRam) -> Result<bool, Fault>;
+
+    fn save(&self) -> Memo {
+        Memo::None
+    }
+
+    /// Takes over from a device of the same kind, before the first pass.
+    fn restore(&mut self, _memo: &Memo) {}
 
     /// Forgets every buffer of the guest's, because a ring is about to stop.
     fn reset(&mut self) {}

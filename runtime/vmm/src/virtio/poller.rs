@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::EventFd;
@@ -49,6 +50,16 @@ impl Poller {
     /// Closing a descriptor is not enough while someone holds a duplicate of it.
     pub fn remove(&self, fd: &impl AsRawFd) {
         let _ = self.0.0.ctl(ControlOperation::Delete, fd.as_raw_fd(), EpollEvent::default());
+    }
+
+    /// Waits until one of `pollers` has an event, which it keeps. It may return early.
+    pub(super) fn await_any<'a>(
+        mut pollers: impl Iterator<Item = &'a Self>,
+        limit: Duration,
+    ) -> io::Result<()> {
+        let (all, event) = (Epoll::new()?, EpollEvent::new(EventSet::IN, 0));
+        pollers.try_for_each(|one| all.ctl(ControlOperation::Add, one.0.0.as_raw_fd(), event))?;
+        all.wait(limit.as_millis().try_into().unwrap_or(i32::MAX), &mut [event]).map(drop)
     }
 
     pub(super) fn wait(&self, block: bool, events: &mut [EpollEvent]) -> io::Result<usize> {

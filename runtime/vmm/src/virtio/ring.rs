@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use pvisor_memory::GuestRam;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VRING_AVAIL_F_NO_INTERRUPT};
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, VolatileSlice};
@@ -24,7 +25,7 @@ const MAX_SEGMENTS: usize = 1020;
 const RING_HEADER: u64 = 4;
 
 /// Where a driver put a ring.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct RingSetup {
     pub size: u16,
     pub descriptors: u64,
@@ -34,8 +35,17 @@ pub struct RingSetup {
     pub position: u16,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedRing {
+    /// Its position is that of the next chain to finish.
+    setup: RingSetup,
+    /// That of the next chain to take, which is ahead by those that the device has kept.
+    taken: u16,
+    features: u64,
+}
+
 /// A buffer by guest address, for keeping beyond one pass.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Span {
     pub addr: u64,
     pub len: u32,
@@ -107,6 +117,25 @@ impl Ring {
             return Err(Fault::Guest("put a ring outside RAM"));
         }
         (self.queue, self.features, self.published) = (queue, features, setup.position);
+        Ok(())
+    }
+
+    /// Nothing unless it is started. It must have been flushed.
+    pub(super) fn save(&self) -> Option<SavedRing> {
+        let queue = self.queue.state();
+        let setup = RingSetup {
+            size: queue.size,
+            descriptors: queue.desc_table,
+            available: queue.avail_ring,
+            used: queue.used_ring,
+            position: queue.next_used,
+        };
+        queue.ready.then_some(SavedRing { setup, taken: queue.next_avail, features: self.features })
+    }
+
+    pub(super) fn restore(&mut self, saved: &SavedRing, ram: &GuestRam) -> Result<(), Fault> {
+        self.start(saved.setup, saved.features, ram)?;
+        self.queue.set_next_avail(saved.taken);
         Ok(())
     }
 

@@ -85,7 +85,7 @@ fn random_rings_end_in_a_fault_or_come_to_rest() {
             0 => Box::new(Entropy),
             1 => Box::new(Balloon),
             2 => Box::new(Net::new(&poller).0),
-            _ => Box::new(Vsock::new(&poller, Box::new(greet)).0),
+            _ => Box::new(Vsock::new(&poller, Box::new(greet), Default::default()).0),
         };
         let mut random_ring = |index: usize| {
             let descriptor = |at: u16| {

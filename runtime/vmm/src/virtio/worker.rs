@@ -3,15 +3,17 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pvisor_memory::GuestRam;
+use serde::{Deserialize, Serialize};
 use vmm_sys_util::epoll::EpollEvent;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::order::Order;
 use super::poller::{KICK, WAKE};
-use super::{Device, Fault, Poller, Ring, RingSetup, Spec};
+use super::ring::SavedRing;
+use super::{Device, Fault, Memo, Poller, Ring, RingSetup, Spec};
 use crate::error::Context;
 use crate::gate::{Closed, Gate, Member};
 use crate::vm::Machine;
@@ -25,6 +27,13 @@ pub struct Worker {
     quit: AtomicBool,
     kicks: AtomicU64,
     interrupts: Arc<AtomicU64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedDevice {
+    name: String,
+    rings: Vec<Option<SavedRing>>,
+    memo: Memo,
 }
 
 struct State {
@@ -111,6 +120,28 @@ impl Worker {
         }
     }
 
+    /// The devices must be drained.
+    pub fn save(&self) -> SavedDevice {
+        let state = lock(&self.state);
+        let rings = state.rings.iter().map(Ring::save).collect();
+        SavedDevice { name: self.spec.name(), rings, memo: state.device.save() }
+    }
+
+    pub fn restore(&self, saved: &SavedDevice) -> Result<(), Error> {
+        let (name, state) = (self.spec.name(), &mut *lock(&self.state));
+        if (&saved.name, saved.rings.len()) != (&name, state.rings.len()) {
+            return Err(Error::Misfit(format!("it has {:?} in place of {name:?}", saved.name)));
+        }
+        for (ring, saved) in state.rings.iter_mut().zip(&saved.rings) {
+            let restored =
+                saved.iter().try_for_each(|saved| ring.restore(saved, &self.machine.ram));
+            restored.map_err(|fault| Error::Misfit(format!("in {name}, {fault}")))?;
+        }
+        state.device.restore(&saved.memo);
+        self.wake();
+        Ok(())
+    }
+
     fn fail(&self, state: &mut State, fault: Fault) {
         self.machine.stop.set(Stop::Device { device: self.spec.name(), reason: fault.to_string() });
         state.halt();
@@ -120,6 +151,7 @@ impl Worker {
     fn run(&self, gate: &Member) {
         let mut events = [EpollEvent::default(); 32];
         let mut more = false;
+        self.machine.await_start();
         while !self.quit.load(Ordering::SeqCst) {
             let count = match self.poller.wait(!more, &mut events) {
                 Ok(count) => count,
@@ -209,6 +241,11 @@ impl Workers {
         self.workers.iter().for_each(|worker| worker.wake());
         closed.wait_for_all(deadline).then_some(closed)
     }
+
+    /// While the devices are drained: waits until one of them has something to do, or for `limit`.
+    pub fn await_work(&self, limit: Duration) -> std::io::Result<()> {
+        Poller::await_any(self.workers.iter().map(|worker| &worker.poller), limit)
+    }
 }
 
 impl Drop for Workers {
@@ -217,6 +254,7 @@ impl Drop for Workers {
             worker.quit.store(true, Ordering::SeqCst);
             worker.wake();
         }
+        self.machine.start();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }

@@ -123,7 +123,8 @@ fn qemu_is_reported_when_missing_or_killed_and_ends_with_the_vm() {
 
     let start = || Vm::start(Config { engine: emulated(), ..config() }, |_, _| false).unwrap();
     let vm = start();
-    assert!(matches!(vm.barrier(PATIENCE), Err(Error::BarrierUnsupported)));
+    let saved = vm.barrier(PATIENCE).unwrap().save(&mut std::io::sink());
+    assert!(matches!(saved, Err(Error::SnapshotUnsupported)));
     kill_process(Pid::from_raw(vm.helper_pid().unwrap() as i32).unwrap(), Signal::KILL).unwrap();
     assert_eq!(vm.wait(), Stop::Engine("QEMU ended with signal: 9 (SIGKILL)".into()));
 

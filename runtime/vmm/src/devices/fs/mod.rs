@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use pvisor_fs::{Memory, Outcome, Server, Ticket};
 use pvisor_memory::GuestRam;
+use serde::{Deserialize, Serialize};
 use vm_memory::VolatileSlice;
 use vmm_sys_util::epoll::EventSet;
 
 use self::spin::Spin;
 use crate::error::Context;
 use crate::virtio::{
-    BUDGET, Chain, Device, Fault, Kind, MAX_RING_SIZE, Poller, Ring, Span, Spec, buffers,
+    BUDGET, Chain, Device, Fault, Kind, MAX_RING_SIZE, Memo, Poller, Ring, Span, Spec, buffers,
 };
 use crate::{Engine, Error};
 
@@ -26,7 +27,8 @@ pub const RING_SIZES: [u16; 2] = [128, 512];
 const EMULATION_SLOWDOWN: u32 = 8;
 
 /// A request that the server will answer later.
-struct Parked {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Parked {
     ring: usize,
     head: u16,
     reply: Vec<Span>,
@@ -130,6 +132,16 @@ impl Device for Fs {
             more |= self.serve(index, ring, ram)?;
         }
         Ok(more)
+    }
+
+    fn save(&self) -> Memo {
+        Memo::Fs(self.parked.iter().map(|(ticket, parked)| (*ticket, parked.clone())).collect())
+    }
+
+    fn restore(&mut self, memo: &Memo) {
+        let Memo::Fs(parked) = memo else { return };
+        self.parked.extend(parked.iter().filter(|(_, p)| p.ring < RING_SIZES.len()).cloned());
+        self.replies_waiting = true;
     }
 
     fn reset(&mut self) {

@@ -15,7 +15,7 @@ use vm_memory::VolatileSlice;
 use vmm_sys_util::epoll::EventSet;
 
 use crate::virtio::buffers::{self, IoVec};
-use crate::virtio::{BUDGET, Chain, Device, Fault, Kind, Poller, Ring, Span, Spec};
+use crate::virtio::{BUDGET, Chain, Device, Fault, Kind, Memo, Poller, Ring, Span, Spec};
 use frame::{PLAIN_LEN, TAG_LEN, TAGGED_LEN};
 pub use taps::Taps;
 
@@ -172,6 +172,16 @@ impl Device for Net {
 
     fn process(&mut self, rings: &mut [Ring], ram: &GuestRam) -> Result<bool, Fault> {
         Ok(self.transmit(&mut rings[TX], ram)? | self.receive(&mut rings[RX], ram)?)
+    }
+
+    fn save(&self) -> Memo {
+        Memo::Net(self.room.buffers.iter().copied().collect())
+    }
+
+    fn restore(&mut self, memo: &Memo) {
+        let Memo::Net(buffers) = memo else { return };
+        let bytes = buffers.iter().map(|(_, span)| span.len as usize).sum();
+        self.room = Room { buffers: buffers.iter().copied().collect(), bytes };
     }
 
     fn reset(&mut self) {

@@ -5,15 +5,18 @@ mod packet;
 
 use std::collections::{HashMap, VecDeque};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use pvisor_memory::GuestRam;
+use serde::{Deserialize, Serialize};
 use vm_memory::VolatileSlice;
 use vmm_sys_util::epoll::EventSet;
 use zerocopy::IntoBytes;
 
+use crate::offload::Offload;
 use crate::virtio::buffers::{self, IoVec};
-use crate::virtio::{BUDGET, Chain, Device, Fault, Kind, Poller, Ring, Spec};
+use crate::virtio::{BUDGET, Chain, Device, Fault, Kind, Memo, Poller, Ring, Spec};
 use connection::{Connection, Phase, WIDE_WINDOW};
 use packet::{GUEST_CID, HEADER_LEN, HOST_CID, Header, MAX_PAYLOAD, Ports, TYPE_STREAM, op};
 
@@ -48,6 +51,14 @@ impl Connector {
     }
 }
 
+/// The host's sockets cannot be saved, so a restore resets every connection.
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    connections: Vec<Ports>,
+    /// Keeps new connections off ports that the guest has not closed yet.
+    next_token: u64,
+}
+
 pub struct Vsock {
     /// By poller token. A draining connection is here but has given up its ports.
     connections: HashMap<u64, Connection>,
@@ -60,11 +71,12 @@ pub struct Vsock {
     halted: bool,
     requests: Receiver<(u32, UnixStream)>,
     on_connect: OnConnect,
+    offload: Arc<Offload>,
     poller: Poller,
 }
 
 impl Vsock {
-    pub fn new(poller: &Poller, on_connect: OnConnect) -> (Self, Connector) {
+    pub fn new(poller: &Poller, on_connect: OnConnect, offload: Arc<Offload>) -> (Self, Connector) {
         let (sender, requests) = mpsc::channel();
         let device = Self {
             connections: HashMap::new(),
@@ -76,6 +88,7 @@ impl Vsock {
             halted: false,
             requests,
             on_connect,
+            offload,
             poller: poller.clone(),
         };
         (device, Connector { requests: sender, poller: poller.clone() })
@@ -203,6 +216,7 @@ impl Vsock {
                 if let Some(operation) = connection.owed() {
                     give(ring, ram, &chains[0], &connection.send(operation, 0))?;
                 } else {
+                    self.offload.note_input(connection.state.ports.guest);
                     give_data(connection, ring, ram, &mut chains)?;
                 }
                 if connection.is_closed_by_host() {
@@ -299,6 +313,17 @@ impl Device for Vsock {
         let held_back = self.resets.len() >= MAX_RESETS;
         more |= self.give_packets(&mut rings[RX], ram)?;
         Ok(more || (held_back && self.resets.len() < MAX_RESETS))
+    }
+
+    fn save(&self) -> Memo {
+        let connections = self.by_ports.keys().chain(&self.resets).copied().collect();
+        Memo::Vsock(Saved { connections, next_token: self.next_token })
+    }
+
+    fn restore(&mut self, memo: &Memo) {
+        let Memo::Vsock(saved) = memo else { return };
+        self.resets.extend(&saved.connections);
+        self.next_token = saved.next_token % u64::from(FIRST_HOST_PORT);
     }
 
     fn reset(&mut self) {

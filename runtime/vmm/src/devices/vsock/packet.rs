@@ -1,5 +1,6 @@
 //! The wire format, from Linux's `include/uapi/linux/virtio_vsock.h`.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -25,7 +26,7 @@ pub const NO_RECEIVE: u32 = 1;
 pub const NO_SEND: u32 = 2;
 pub const CLOSED: u32 = NO_RECEIVE | NO_SEND;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Ports {
     pub host: u32,
     pub guest: u32,
