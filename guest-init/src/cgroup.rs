@@ -1,5 +1,6 @@
 //! A container's cgroup in the guest, where its limits hold exactly.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, chown};
@@ -52,6 +53,11 @@ impl Cgroup {
 
     pub fn read(&self, file: &str) -> io::Result<String> {
         fs::read_to_string(self.path.join(file))
+    }
+
+    /// Those of `files` that it has.
+    pub fn read_all(&self, files: &[String]) -> BTreeMap<String, String> {
+        files.iter().filter_map(|file| Some((file.clone(), self.read(file).ok()?))).collect()
     }
 
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {

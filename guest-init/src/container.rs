@@ -20,10 +20,10 @@ use crate::registry::{self, Entry};
 use crate::report::{self, ErrorLog};
 use crate::session::Process;
 use crate::stdio::{self, Terminal};
-use crate::{devices, machine, scratch, sys, sysctl, users, workload};
+use crate::{devices, machine, rejoin, scratch, sys, sysctl, users, workload};
 
 pub struct Container {
-    name: String,
+    pub name: String,
     pub cgroup: Cgroup,
     sysctls: Vec<Sysctl>,
     started: AtomicBool,
@@ -116,9 +116,18 @@ impl Container {
                     [pid].into_iter().chain(others).filter_map(inspect).collect(),
                 ));
             }
-            Request::ReadCgroup(files) => {
-                let read = |file: String| self.cgroup.read(&file).ok().map(|text| (file, text));
-                return Ok(Reply::Files(files.into_iter().filter_map(read).collect()));
+            Request::ReadCgroup(files) => return Ok(Reply::Files(self.cgroup.read_all(&files))),
+            Request::Suspend => {
+                self.cgroup.freeze(true)?;
+                rejoin::set_suspended(&self.name, true)?;
+            }
+            Request::Resume { frozen } => {
+                rejoin::set_suspended(&self.name, false)?;
+                self.cgroup.freeze(frozen)?;
+            }
+            Request::Discard => {
+                rejoin::set_suspended(&self.name, false)?;
+                self.cgroup.kill()?;
             }
         }
         Ok(Reply::Done)

@@ -7,18 +7,21 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use pvisor_protocol::{Channel, Open, Streams, ToGuest, ToHost};
+use anyhow::{Context, Result, anyhow, ensure};
+use pvisor_protocol::{Channel, Open, Reply, Request, Streams, ToGuest, ToHost};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal};
 
 use crate::container::Container;
+use crate::rejoin::{self, Line, Role};
 use crate::report::explain;
 use crate::stdio::{KeeperEnds, Terminal};
 use crate::{exec, sys};
 
 /// How long output may follow an exit, from a filter or a background job that shares the pipe.
 const LATE_OUTPUT: Duration = Duration::from_millis(500);
+/// How long the host gets to take output that has been read, when the container is suspended.
+const LAST_OUTPUT: Duration = Duration::from_secs(10);
 
 /// A child of the keeper.
 pub struct Process {
@@ -28,7 +31,7 @@ pub struct Process {
 }
 
 struct Session {
-    host: Arc<Channel>,
+    host: Arc<Line>,
     streams: Arc<Streams>,
     /// Present when the process is the container's first.
     container: Option<Container>,
@@ -41,17 +44,21 @@ pub fn serve(host: Channel) -> Result<()> {
     let opened = match host.recv().context("read what a session is for")? {
         Open::Container(plan) => Container::create(*plan).map(|(c, process)| (Some(c), process)),
         Open::Exec(plan) => exec::spawn(&plan).map(|process| (None, process)),
+        Open::Rejoin { container } => return rejoin::pass_on(&host, &container, Role::Process),
+        Open::Network { container } if rejoin::is_suspended(&container) => {
+            return rejoin::pass_on(&host, &container, Role::Network);
+        }
         Open::Network { container } => return crate::net::serve(host, &container),
     };
     // A host that has gone shows again, and is dealt with, when the session first listens to it.
     let _ = host.send(&opened.as_ref().map(drop).map_err(explain));
     match opened {
-        Ok((container, process)) => supervise(Arc::new(host), container, process),
+        Ok((container, process)) => supervise(Arc::new(Line::new(host)), container, process),
         Err(_) => Ok(()),
     }
 }
 
-fn supervise(host: Arc<Channel>, container: Option<Container>, process: Process) -> Result<()> {
+fn supervise(host: Arc<Line>, container: Option<Container>, process: Process) -> Result<()> {
     let Process { pid, ends, terminal } = process;
     let sender = host.clone();
     let streams = Streams::new(move |event| sender.send(&ToHost::Stream(event)));
@@ -63,11 +70,8 @@ fn supervise(host: Arc<Channel>, container: Option<Container>, process: Process)
 
     thread::scope(|scope| {
         let ending = scope.spawn(|| session.see_out(slave));
-        while let Ok(message) = session.host.recv() {
-            if let Err(error) = session.obey(message) {
-                sys::log(format_args!("session of process {pid}: {error}"));
-                break;
-            }
+        if let Err(error) = session.follow() {
+            sys::log(format_args!("session of process {pid}: {error}"));
         }
         // The process does not outlive its stand-in.
         let _ = pidfd_send_signal(&session.pidfd, Signal::KILL);
@@ -77,6 +81,19 @@ fn supervise(host: Arc<Channel>, container: Option<Container>, process: Process)
 }
 
 impl Session {
+    /// Returns when the host has gone for good.
+    fn follow(&self) -> io::Result<()> {
+        loop {
+            match (self.host.recv(), &self.container) {
+                (Ok(message), _) => self.obey(message)?,
+                (Err(_), Some(container)) if self.host.renew(&container.name, Role::Process)? => {
+                    self.streams.rejoin()?;
+                }
+                (Err(_), _) => return Ok(()),
+            }
+        }
+    }
+
     fn obey(&self, message: ToGuest) -> io::Result<()> {
         match message {
             ToGuest::Stream(event) => self.streams.receive(event)?,
@@ -88,13 +105,28 @@ impl Session {
                 None => sys::kill(self.pid, signal),
             }),
             ToGuest::Request(number, request) => {
-                let container = self.container.as_ref().filter(|_| !self.has_exited());
-                let container = container.context(pvisor_protocol::NOT_RUNNING);
-                let answer = container.and_then(|container| container.answer(self.pid, request));
-                self.host.send(&ToHost::Reply(number, answer.map_err(|error| explain(&error))))?;
+                let answer = self.answer(request).map_err(|error| explain(&error));
+                self.host.send(&ToHost::Reply(number, answer))?;
             }
         }
         Ok(())
+    }
+
+    fn answer(&self, request: Request) -> Result<Reply> {
+        match request {
+            Request::Resume { .. } => self.streams.release(),
+            Request::Discard => self.streams.abandon(),
+            _ => {}
+        }
+        let suspends = matches!(request, Request::Suspend);
+        let container = self.container.as_ref().filter(|_| !self.has_exited());
+        let reply = container.context(pvisor_protocol::NOT_RUNNING)?.answer(self.pid, request)?;
+        if suspends {
+            // A cgroup that has emptied counts as frozen.
+            ensure!(!self.has_exited(), pvisor_protocol::NOT_RUNNING);
+            ensure!(self.streams.hold(LAST_OUTPUT), "its output did not leave; try again");
+        }
+        Ok(reply)
     }
 
     fn has_exited(&self) -> bool {

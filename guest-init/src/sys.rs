@@ -80,6 +80,27 @@ pub fn set_personality(persona: u64) -> io::Result<()> {
     check(unsafe { libc::personality(persona) }.into()).map(drop)
 }
 
+/// Steps the wall clock by an exact amount, however long the call takes to be made.
+pub fn shift_clock(nanoseconds: i64) -> io::Result<()> {
+    const SECOND: i64 = 1_000_000_000;
+    // SAFETY: the struct is all integers.
+    let mut request: libc::timex = unsafe { std::mem::zeroed() };
+    request.modes = libc::ADJ_SETOFFSET | libc::ADJ_NANO;
+    request.time.tv_sec = nanoseconds.div_euclid(SECOND);
+    request.time.tv_usec = nanoseconds.rem_euclid(SECOND);
+    // SAFETY: the call reads and writes one `timex`.
+    check(unsafe { libc::clock_adjtime(libc::CLOCK_REALTIME, &mut request) }.into()).map(drop)
+}
+
+/// Has every later random number of the kernel's depend on `seed`.
+pub fn reseed(seed: &[u8; 32]) -> io::Result<()> {
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    let mut device = std::fs::File::options().write(true).open("/dev/urandom")?;
+    io::Write::write_all(&mut device, seed)?;
+    // SAFETY: the request takes no argument.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG) }.into()).map(drop)
+}
+
 /// Brings up `lo` in the caller's network namespace.
 pub fn raise_loopback() -> io::Result<()> {
     let socket = std::os::unix::net::UnixDatagram::unbound()?;

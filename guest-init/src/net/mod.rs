@@ -5,6 +5,7 @@ mod drain;
 mod inject;
 mod links;
 mod pump;
+mod replay;
 mod tcp;
 mod unix;
 
@@ -20,19 +21,23 @@ use anyhow::{Context, Result};
 use pvisor_protocol::Channel;
 use pvisor_protocol::net::netlink::Netlink;
 use pvisor_protocol::net::socket::errno;
-use pvisor_protocol::net::{Answer, Arrival, Binding, Datagram, Kind, Question, ToGuest, ToHost};
+use pvisor_protocol::net::{
+    Answer, Arrival, Binding, Datagram, Kind, Layout, Question, ToGuest, ToHost,
+};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::registry::Entry;
+use crate::rejoin::{Line, Role};
 use crate::report::explain;
 use crate::{sys, vsock};
 use device::{Device, Event, Reply};
 use inject::Injector;
 use links::Links;
 use pump::Traffic;
+use replay::Bound;
 
 /// How long a connection that is known to be on its way may take to arrive.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -41,10 +46,11 @@ const STACK: usize = 128 << 10;
 type Continuation = Box<dyn FnOnce(Answer) + Send>;
 
 struct Relay {
-    host: Channel,
+    host: Line,
     device: Device,
     questions: AtomicU64,
     unanswered: Mutex<HashMap<u64, Continuation>>,
+    bound: Bound,
     injector: Injector,
     traffic: Traffic,
     tcp: tcp::State,
@@ -57,10 +63,11 @@ pub fn serve(host: Channel, container: &str) -> Result<()> {
     let _ = host.send(&opened.as_ref().map(drop).map_err(explain));
     let Ok((mut links, device)) = opened else { return Ok(()) };
     let relay: &'static Relay = Box::leak(Box::new(Relay {
-        host,
+        host: Line::new(host),
         device,
         questions: AtomicU64::new(0),
         unanswered: Mutex::default(),
+        bound: Bound::default(),
         injector: Injector::default(),
         traffic: Traffic::default(),
         tcp: tcp::State::default(),
@@ -73,12 +80,29 @@ pub fn serve(host: Channel, container: &str) -> Result<()> {
         std::process::exit(1);
     })?;
 
-    while let Ok(message) = relay.host.recv() {
+    let mut is_restored = false;
+    loop {
+        let Ok(message) = relay.host.recv() else {
+            if !relay.host.renew(container, Role::Network)? {
+                break;
+            }
+            let unanswered = std::mem::take(&mut *lock(&relay.unanswered));
+            unanswered.into_values().for_each(|then| then(Answer::Failed(libc::ECONNRESET)));
+            // The new links may look like the old ones, but their neighbours are others.
+            links.apply(Layout::default())?;
+            is_restored = true;
+            continue;
+        };
         match message {
             ToGuest::Configure(layout) => {
                 let remote = layout.links.iter().any(|link| link.vlan.is_none());
                 relay.device.set_remote(remote)?;
-                relay.tell(&ToHost::Configured(links.apply(layout).map_err(|e| explain(&e))));
+                match links.apply(layout).map_err(|error| explain(&error)) {
+                    Ok(complaints) if std::mem::take(&mut is_restored) => {
+                        replay::bind_again(relay, complaints);
+                    }
+                    outcome => relay.tell(&ToHost::Configured(outcome)),
+                }
             }
             ToGuest::Answer(number, answer) => {
                 let continuation = lock(&relay.unanswered).remove(&number);
@@ -149,9 +173,12 @@ impl Relay {
 
     /// Passes the kernel's question on, and the answer back.
     fn forward(&'static self, number: u64, question: Question) {
-        self.ask(question, move |answer| match answer {
+        self.ask(question.clone(), move |answer| match answer {
             Answer::Failed(errno) => self.device.reply(number, Reply::Failed(errno)),
-            _ => self.device.reply(number, Reply::Done),
+            _ => {
+                self.bound.add(question);
+                self.device.reply(number, Reply::Done);
+            }
         });
     }
 
@@ -164,7 +191,10 @@ impl Relay {
                         if listen { Question::Listen } else { Question::Bind };
                     self.forward(question, ask(binding));
                 }
-                Event::Closed(socket) => self.tell(&ToHost::Closed(socket)),
+                Event::Closed(socket) => {
+                    self.bound.remove(socket);
+                    self.tell(&ToHost::Closed(socket));
+                }
                 Event::Syn { from, to, segment } => tcp::dial(self, from, to, segment),
                 Event::Datagrams { from, to, data, size } => {
                     let empty = data.is_empty().then_some(data);

@@ -7,6 +7,7 @@
 //! Messages are encoded with postcard, which goes by position. A running VM outlives an upgrade of
 //! the host binary, so variants are only ever appended; any other change raises [`VERSION`].
 
+mod chore;
 mod frame;
 mod hook;
 mod message;
@@ -15,6 +16,7 @@ mod plan;
 mod streams;
 mod text;
 
+pub use chore::{Chore, Survey};
 pub use frame::{Channel, MAX_FRAME};
 pub use hook::{Hook, run_hooks};
 pub use message::{Exit, GuestProcess, Open, Reply, Request, ToGuest, ToHost, WindowSize};
@@ -30,6 +32,9 @@ pub const VERSION: u32 = 1;
 
 /// The vsock port on which guest-init accepts sessions.
 pub const GUEST_PORT: u32 = 1;
+
+/// The vsock port on which guest-init takes a [`Chore`].
+pub const CHORE_PORT: u32 = 2;
 
 /// The host port that guest-init connects to, once, when it accepts sessions.
 pub const READY_PORT: u32 = 1;

@@ -15,6 +15,8 @@ pub enum Open {
     Exec(Box<ExecPlan>),
     /// Joins a container's network namespace to the host's, in the messages of [`crate::net`].
     Network { container: String },
+    /// After a restore: takes the place of a suspended container's session.
+    Rejoin { container: String },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,6 +52,14 @@ pub enum Request {
     Processes,
     /// Reads these files of the container's cgroup.
     ReadCgroup(Vec<String>),
+    /// For a checkpoint: freezes the container and holds its output back. Until it is resumed, it
+    /// outlives its session.
+    Suspend,
+    Resume {
+        frozen: bool,
+    },
+    /// Kills a suspended container. The output that was held back is the checkpoint's.
+    Discard,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -62,6 +62,11 @@ struct State {
     delivered: u64,
     /// Sources that were cut off while a writer still had them open.
     lingering: Vec<OwnedFd>,
+    /// Whether sources are left unread, and how many are between a read and its sending.
+    held: bool,
+    busy: usize,
+    /// Whether the peer has taken the place of another, and so knows nothing of what that sent.
+    rejoined: bool,
 }
 
 pub struct Streams {
@@ -110,10 +115,12 @@ impl Streams {
         let mut state = self.lock();
         match event {
             StreamEvent::Data(id, bytes) => {
-                let sink =
-                    state.sinks.get_mut(&id).filter(|s| !s.ended).ok_or_else(|| unknown(id))?;
+                let rejoined = state.rejoined;
+                let Some(sink) = state.sinks.get_mut(&id).filter(|sink| !sink.ended) else {
+                    return if rejoined { Ok(()) } else { Err(unknown(id)) };
+                };
                 sink.unacknowledged += bytes.len();
-                if sink.unacknowledged > WINDOW {
+                if sink.unacknowledged > WINDOW && !rejoined {
                     return Err(invalid(format!("stream {id} overran its {WINDOW}-byte window")));
                 }
                 if sink.queue.is_empty() {
@@ -127,26 +134,48 @@ impl Streams {
                 }
             }
             StreamEvent::End(id) => state.sinks.get_mut(&id).ok_or_else(|| unknown(id))?.end(),
+            // These two may be about what a peer before us sent, to a source that we have not added.
             StreamEvent::Taken(id, count) => {
-                let source = state.sources.get_mut(&id).ok_or_else(|| unknown(id))?;
-                source.credit = (source.credit + count as usize).min(WINDOW);
+                let grant = |s: &mut Source| s.credit = (s.credit + count as usize).min(WINDOW);
+                state.sources.entry(id).and_modify(grant);
             }
-            StreamEvent::Refused(id) => {
-                let source = state.sources.get_mut(&id).ok_or_else(|| unknown(id))?;
-                source.refused = true;
-                source.wake();
-            }
+            StreamEvent::Refused(id) => _ = state.sources.entry(id).and_modify(Source::refuse),
         }
         drop(state);
         self.changed.notify_all();
         Ok(())
     }
 
+    /// Stops reading the sources. Returns whether all that was read has been sent within `limit`.
+    pub fn hold(&self, limit: Duration) -> bool {
+        let mut state = self.lock();
+        state.held = true;
+        let waited = self.changed.wait_timeout_while(state, limit, |state| state.busy > 0);
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+
+    pub fn release(&self) {
+        self.lock().held = false;
+        self.changed.notify_all();
+    }
+
+    /// Goes on with a new peer, which is trusted. The sources must be held.
+    pub fn rejoin(&self) -> io::Result<()> {
+        let mut state = self.lock();
+        state.rejoined = true;
+        state.sources.values_mut().for_each(|source| source.credit = WINDOW);
+        let ended = state.sources.iter().filter(|(_, source)| source.finished);
+        let ended: Vec<u16> = ended.map(|(&id, _)| id).collect();
+        drop(state);
+        ended.into_iter().try_for_each(|id| (self.send)(StreamEvent::End(id)))
+    }
+
     /// Sends all that the sources hold and ends them. A source that is still open gets `grace`
     /// to close by itself; those that did not are returned.
     pub fn finish_sources(&self, grace: Duration) -> Vec<OwnedFd> {
         let mut state = self.lock();
-        state.cut_off = Some(Instant::now() + grace);
+        (state.cut_off, state.held) = (Some(Instant::now() + grace), false);
+        self.changed.notify_all();
         state.sources.values().for_each(Source::wake);
         state = self.wait_while(state, |state| state.sources.values().any(|s| !s.finished));
         mem::take(&mut state.lingering)
@@ -163,10 +192,7 @@ impl Streams {
     /// Closes every stream, because the peer is gone.
     pub fn abandon(&self) {
         let mut state = self.lock();
-        for source in state.sources.values_mut() {
-            source.refused = true;
-            source.wake();
-        }
+        state.sources.values_mut().for_each(Source::refuse);
         state.sinks.values_mut().for_each(Sink::end);
         self.changed.notify_all();
     }
@@ -182,7 +208,7 @@ impl Streams {
         let mut remainder: Option<usize> = None;
         loop {
             let state = self.wait_while(self.lock(), |state| {
-                state.sources.get(&id).is_some_and(|s| s.credit == 0 && !s.refused)
+                state.sources.get(&id).is_some_and(|s| (s.credit == 0 || state.held) && !s.refused)
             });
             let Source { credit, refused, .. } = state.sources[&id];
             let patience = state.cut_off.map(|at| at.saturating_duration_since(Instant::now()));
@@ -207,16 +233,33 @@ impl Streams {
                     None => continue,
                 }
             }
-            let mut bytes = Vec::with_capacity(credit.min(CHUNK));
-            let count = match rustix::io::read(fd, spare_capacity(&mut bytes)) {
-                Err(Errno::AGAIN | Errno::INTR) => continue,
-                Ok(0) | Err(_) => return Ok(false),
-                Ok(count) => count,
-            };
-            remainder = remainder.map(|left| left.saturating_sub(count));
-            self.lock().sources.entry(id).and_modify(|source| source.credit -= count);
-            (self.send)(StreamEvent::Data(id, bytes))?;
+            match &mut *self.lock() {
+                state if state.held => continue,
+                state => state.busy += 1,
+            }
+            let count = self.forward(id, fd, credit.min(CHUNK));
+            let mut state = self.lock();
+            state.busy -= 1;
+            if state.held {
+                self.changed.notify_all();
+            }
+            match count? {
+                Some(count) => remainder = remainder.map(|left| left.saturating_sub(count)),
+                None => return Ok(false),
+            }
         }
+    }
+
+    /// Reads once and sends that. Returns how much it was, or nothing at the source's end.
+    fn forward(&self, id: u16, fd: &OwnedFd, most: usize) -> io::Result<Option<usize>> {
+        let mut bytes = Vec::with_capacity(most);
+        let count = match rustix::io::read(fd, spare_capacity(&mut bytes)) {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(Some(0)),
+            Ok(0) | Err(_) => return Ok(None),
+            Ok(count) => count,
+        };
+        self.lock().sources.entry(id).and_modify(|source| source.credit -= count);
+        (self.send)(StreamEvent::Data(id, bytes)).map(|()| Some(count))
     }
 
     fn deliver(&self, id: u16, fd: OwnedFd) {
@@ -279,6 +322,11 @@ impl Streams {
 }
 
 impl Source {
+    fn refuse(&mut self) {
+        self.refused = true;
+        self.wake();
+    }
+
     fn wake(&self) {
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
@@ -350,6 +398,18 @@ mod tests {
         input.write_all(b"last words").unwrap();
         assert_eq!(near.finish_sources(Duration::ZERO).len(), 1);
         assert_eq!(io::read_to_string(&mut output).unwrap(), "last words");
+    }
+
+    #[test]
+    fn what_is_written_while_the_sources_are_held_waits_for_their_release() {
+        let (mut input, near, mut output) = connected();
+        assert!(near.hold(Duration::from_secs(10)));
+        input.write_all(b"later").unwrap();
+        thread::sleep(Duration::from_millis(50));
+        assert_eq!(rustix::io::ioctl_fionread(&input), Ok(5));
+        near.release();
+        drop(input);
+        assert_eq!(io::read_to_string(&mut output).unwrap(), "later");
     }
 
     #[test]
