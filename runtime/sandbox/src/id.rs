@@ -43,3 +43,11 @@ impl fmt::Display for ContainerId {
         f.write_str(&self.0)
     }
 }
+
+/// For what must not be taken for an earlier thing of its kind, as ids come back.
+pub(crate) fn random_name() -> crate::Result<String> {
+    let mut bytes = [0; 8];
+    let drawn = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+    crate::error::Context::cannot(drawn, "get random bytes")?;
+    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
+}

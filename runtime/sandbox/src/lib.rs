@@ -16,15 +16,19 @@ mod plan;
 mod process;
 mod resources;
 mod settings;
+mod snapshot;
 mod stand_in;
 mod state;
 mod sys;
 
 use std::path::PathBuf;
 
-pub use container::{Container, CreateOptions, Event, ExecOptions, Figures, Inspection, Running};
+pub use container::{
+    Container, CreateOptions, Event, ExecOptions, Figures, Inspection, Running, Sandbox,
+};
 pub use error::{Error, Result};
 pub use id::ContainerId;
+pub use monitor::{Condition, Origin};
 pub use process::is_ready;
 pub use pvisor_protocol::printable;
 pub use settings::parse_size;

@@ -15,6 +15,8 @@ pub const SYSTEM_KERNEL: &str = "/var/lib/pvisor/vmlinux";
 
 const MIB: u64 = 1 << 20;
 const MIN_MEMORY: u64 = 16 * MIB;
+/// The one profile that needs no definition. It turns on the setting of the same name.
+const SHARED_BACKING: &str = "shared_backing";
 const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Debug)]
@@ -28,6 +30,28 @@ pub struct Settings {
     /// The most that one VM can grow to.
     pub max_memory: u64,
     pub boot_timeout: Duration,
+    pub templates: bool,
+    pub template_dir: PathBuf,
+    pub offload: OffloadSettings,
+}
+
+#[derive(Clone, Debug)]
+pub struct OffloadSettings {
+    /// How long a guest is idle before it is offloaded, if it ever is.
+    pub after: Option<Duration>,
+    /// The longest that a checkpoint or an offload may take.
+    pub timeout: Duration,
+    pub lazy_wake: bool,
+    pub store_dir: PathBuf,
+    pub shared_backing: bool,
+    pub sharing_group: String,
+}
+
+impl OffloadSettings {
+    /// The directory of the sharing group's pool, if pages are shared.
+    pub fn pool(&self) -> Option<PathBuf> {
+        self.shared_backing.then(|| self.store_dir.join(format!("group-{}", self.sharing_group)))
+    }
 }
 
 /// One file, or one profile in it.
@@ -41,6 +65,14 @@ struct Layer {
     memory: Option<toml::Value>,
     max_memory: Option<toml::Value>,
     boot_timeout: Option<String>,
+    templates: Option<bool>,
+    template_dir: Option<PathBuf>,
+    snapshot_timeout: Option<String>,
+    offload_after: Option<String>,
+    lazy_wake: Option<bool>,
+    store_dir: Option<PathBuf>,
+    shared_backing: Option<bool>,
+    sharing_group: Option<String>,
     profiles: BTreeMap<String, Layer>,
 }
 
@@ -79,6 +111,9 @@ impl Settings {
 
     fn load_from(files: &[PathBuf], profile: Option<&str>) -> Result<Self> {
         let host = rustix::system::sysinfo();
+        let place = |variable, fallback, system: &str, name| {
+            user_dir(variable, fallback).unwrap_or(system.into()).join("pvisor").join(name)
+        };
         let mut settings = Self {
             kernel: None,
             allow_emulation: false,
@@ -87,6 +122,16 @@ impl Settings {
             memory: 4096 * MIB,
             max_memory: host.totalram * u64::from(host.mem_unit),
             boot_timeout: Duration::from_secs(60),
+            templates: true,
+            template_dir: place("XDG_CACHE_HOME", ".cache", "/var/cache", "templates"),
+            offload: OffloadSettings {
+                after: None,
+                timeout: Duration::from_secs(120),
+                lazy_wake: true,
+                store_dir: place("XDG_STATE_HOME", ".local/state", "/var/lib", "stores"),
+                shared_backing: false,
+                sharing_group: "default".into(),
+            },
         };
         let mut chosen = Vec::new();
         for path in files {
@@ -95,7 +140,9 @@ impl Settings {
             chosen.extend(profile.and_then(|name| layer.profiles.remove(name)).map(|p| (path, p)));
             settings.apply(layer).map_err(|error| Error::file(path, error))?;
         }
-        if let (Some(name), []) = (profile, &chosen[..]) {
+        if profile == Some(SHARED_BACKING) {
+            settings.offload.shared_backing = true;
+        } else if let (Some(name), []) = (profile, &chosen[..]) {
             let problem = format!("there is no [profiles.{name}] in {files:?}; add it there");
             return Err(Error::invalid("--profile", problem));
         }
@@ -106,14 +153,37 @@ impl Settings {
     }
 
     fn apply(&mut self, layer: Layer) -> Result<()> {
-        for (key, path) in [("kernel", &layer.kernel), ("qemu", &layer.qemu)] {
+        for (key, path) in [
+            ("kernel", &layer.kernel),
+            ("qemu", &layer.qemu),
+            ("template_dir", &layer.template_dir),
+            ("store_dir", &layer.store_dir),
+        ] {
             if let Some(path) = path.as_ref().filter(|path| !path.is_absolute()) {
                 return Err(Error::invalid(key, format!("{path:?} must be an absolute path")));
             }
         }
         self.kernel = layer.kernel.or(self.kernel.take());
         self.qemu = layer.qemu.or(self.qemu.take());
-        self.allow_emulation = layer.allow_emulation.unwrap_or(self.allow_emulation);
+        let offload = &mut self.offload;
+        for (value, setting) in [
+            (layer.allow_emulation, &mut self.allow_emulation),
+            (layer.templates, &mut self.templates),
+            (layer.lazy_wake, &mut offload.lazy_wake),
+            (layer.shared_backing, &mut offload.shared_backing),
+        ] {
+            *setting = value.unwrap_or(*setting);
+        }
+        layer.template_dir.into_iter().for_each(|dir| self.template_dir = dir);
+        layer.store_dir.into_iter().for_each(|dir| offload.store_dir = dir);
+        if let Some(name) = layer.sharing_group {
+            let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+            if !plain || !(1..=64).contains(&name.len()) {
+                let problem = format!("{name:?} is not 1 to 64 letters, digits and - _ .");
+                return Err(Error::invalid("sharing_group", problem));
+            }
+            offload.sharing_group = name;
+        }
         if let Some(count) = layer.vcpus {
             self.vcpus = Some(vcpu_count("vcpus", &count.to_string())?);
         }
@@ -125,15 +195,21 @@ impl Settings {
                 *setting = memory_size(key, &value.as_str().map_or(value.to_string(), Into::into))?;
             }
         }
-        if let Some(text) = layer.boot_timeout {
-            let problem = || format!("{text:?} is not a duration such as \"90s\"");
-            let parsed = humantime::parse_duration(&text).ok().filter(|time| !time.is_zero());
-            self.boot_timeout = parsed.ok_or_else(|| Error::invalid("boot_timeout", problem()))?;
+        for (key, text, setting) in [
+            ("boot_timeout", layer.boot_timeout, &mut self.boot_timeout),
+            ("snapshot_timeout", layer.snapshot_timeout, &mut offload.timeout),
+        ] {
+            if let Some(text) = text {
+                *setting = duration(key, &text)?;
+            }
+        }
+        if let Some(text) = layer.offload_after {
+            offload.after = idle_time("offload_after", &text)?;
         }
         Ok(())
     }
 
-    /// Annotations can only make the VM smaller, because Podman copies an image's into the bundle.
+    /// Annotations can never make the VM larger or share it, because Podman copies an image's into the bundle.
     pub fn shrink_by(&mut self, annotations: &BTreeMap<String, String>) -> Result<()> {
         for (key, value) in annotations {
             let field = format!("annotation {key:?}");
@@ -144,8 +220,10 @@ impl Settings {
                 Some("memory") => {
                     self.memory = within(&field, memory_size(&field, value)?, self.memory)?;
                 }
+                Some("offload_after") => self.offload.after = idle_time(&field, value)?,
                 Some(_) => {
-                    return Err(Error::invalid(field, "use pvisor.memory or pvisor.vcpus"));
+                    let known = "use pvisor.memory, pvisor.vcpus or pvisor.offload_after";
+                    return Err(Error::invalid(field, known));
                 }
                 None => {}
             }
@@ -209,6 +287,23 @@ fn within<T: PartialOrd + std::fmt::Display>(field: &str, value: T, most: T) -> 
     Ok(value)
 }
 
+fn duration(field: &str, text: &str) -> Result<Duration> {
+    /// Anything longer means "never", and would overflow a deadline.
+    const LONGEST: Duration = Duration::from_secs(u32::MAX as u64);
+    let problem = || format!("{text:?} is not a duration such as \"90s\"");
+    let parsed = humantime::parse_duration(text).ok().filter(|time| !time.is_zero());
+    parsed.map(|time| time.min(LONGEST)).ok_or_else(|| Error::invalid(field, problem()))
+}
+
+fn idle_time(field: &str, text: &str) -> Result<Option<Duration>> {
+    if text == "off" {
+        return Ok(None);
+    }
+    let problem = || format!("{text:?} is neither \"off\" nor a duration of at least \"1s\"");
+    let time = duration(field, text).ok().filter(|time| time.as_secs() >= 1);
+    time.map(Some).ok_or_else(|| Error::invalid(field, problem()))
+}
+
 fn vcpu_count(field: &str, text: &str) -> Result<u32> {
     let count = text.trim().parse().ok().filter(|count| (1..=MAX_VCPUS).contains(count));
     count.ok_or_else(|| Error::invalid(field, format!("{text:?} is not from 1 to {MAX_VCPUS}")))
@@ -269,9 +364,14 @@ mod tests {
 
     #[test]
     fn a_bad_setting_is_named() {
-        for (text, named) in
-            [("vcpu = 1", "vcpu"), ("memory = 512", "memory"), ("kernel = 'k'", "kernel")]
-        {
+        for (text, named) in [
+            ("vcpu = 1", "vcpu"),
+            ("memory = 512", "memory"),
+            ("kernel = 'k'", "kernel"),
+            ("store_dir = 's'", "store_dir"),
+            ("offload_after = '1ms'", "offload_after"),
+            ("sharing_group = '../x'", "sharing_group"),
+        ] {
             let error = load(&[text], None).unwrap_err().to_string();
             assert!(error.contains(named), "{error}");
         }

@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use pvisor_protocol::{Channel, Namespace};
+use pvisor_protocol::{Channel, Descriptor, Namespace};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::HostCgroup;
@@ -87,6 +87,23 @@ pub struct Record {
     /// Whether it is a Kubernetes pod's sandbox, which only holds the VM for the others.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_sandbox: bool,
+    /// Absent if its VM was started by a release without snapshots and offload.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wiring: Option<Wiring>,
+    /// Whether it comes from a checkpoint, so that starting it only lets it go on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_restored: bool,
+    /// The directory of its VM's sharing group, and the VM's name there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<(PathBuf, String)>,
+}
+
+/// What joins a container's processes to the host, which a restore has to provide again.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Wiring {
+    pub descriptors: Vec<Descriptor>,
+    /// The destination of each mount that has an export, and the name of that.
+    pub exports: Vec<(PathBuf, String)>,
 }
 
 /// The state as the OCI specification and runc print it.
@@ -143,6 +160,16 @@ impl Record {
             return Err(Error::invalid("container", problem));
         }
         Ok(())
+    }
+
+    /// `action` is one that older VMs do not know.
+    pub fn require_wiring(&self, action: &str) -> Result<&Wiring> {
+        self.wiring.as_ref().ok_or_else(|| {
+            let id = &self.id;
+            Error::Reported(format!(
+                "cannot {action} container {id}: an older release started it; restart it"
+            ))
+        })
     }
 
     /// What hooks get on their stdin.

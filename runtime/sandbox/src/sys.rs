@@ -139,6 +139,23 @@ pub fn use_one_heap() {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
+/// Gives the allocator's free memory back to the kernel.
+pub fn trim_heap() {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::malloc_trim(0) };
+}
+
+/// The CPU time of all threads of a process, or nothing if it has gone.
+pub fn cpu_time(pid: u32) -> Option<std::time::Duration> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call writes one value, through a reference.
+    let read = unsafe {
+        libc::clock_getcpuclockid(pid as i32, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    read.then(|| std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
 /// The kernel's `prctl_mm_map`: eleven addresses, then an auxiliary vector and an executable.
 #[repr(C)]
 struct MemoryMap {

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use pvisor_sandbox::{Container, CreateOptions, Result, Runtime, StdioOptions};
 
@@ -56,7 +56,13 @@ impl ProcessFlags {
 }
 
 impl Args {
-    pub fn create(self, runtime: &Runtime, detach: bool) -> Result<Container> {
+    /// From the checkpoint in `image`, if there is one.
+    pub fn create(
+        self,
+        runtime: &Runtime,
+        detach: bool,
+        image: Option<&Path>,
+    ) -> Result<Container> {
         let stdio = self.process.stdio(detach);
         let options = CreateOptions {
             bundle: self.bundle,
@@ -64,10 +70,13 @@ impl Args {
             stdio,
             for_shim: self.for_shim,
         };
-        runtime.create(&self.id.parse()?, &options)
+        match image {
+            Some(image) => runtime.restore(&self.id.parse()?, &options, image),
+            None => runtime.create(&self.id.parse()?, &options),
+        }
     }
 
     pub fn run(self, runtime: &Runtime) -> Result<u8> {
-        self.create(runtime, true).map(|_| 0)
+        self.create(runtime, true, None).map(|_| 0)
     }
 }

@@ -26,6 +26,7 @@ macro_rules! verbs {
     };
 }
 
+mod checkpoint;
 mod create;
 mod delete;
 mod doctor;
@@ -35,21 +36,27 @@ mod features;
 mod inspect;
 mod kill;
 mod list;
+mod offload;
 mod pause;
 mod ps;
+mod restore;
 mod resume;
 mod run;
 mod setup;
 mod spec;
 mod start;
 mod state;
+mod top;
 mod update;
+mod wake;
 
 verbs! {
     Create => create, Start => start, Run => run, Exec => exec, State => state, Kill => kill,
     Delete => delete, List => list, Ps => ps, Pause => pause, Resume => resume, Update => update,
-    Events => events, Spec => spec, Features => features,
-    Setup => setup, Doctor => doctor, Inspect => inspect,
+    Events => events, Spec => spec, Features => features, Checkpoint => checkpoint,
+    Restore => restore,
+    Setup => setup, Doctor => doctor, Inspect => inspect, Offload => offload, Wake => wake,
+    Top => top,
 }
 
 impl Verb {

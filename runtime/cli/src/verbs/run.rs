@@ -1,7 +1,10 @@
+use std::path::Path;
+
 use pvisor_sandbox::{Result, Runtime};
 
 /// Create and start a container, wait for it and delete it
 #[derive(clap::Args)]
+#[group(id = "run")]
 pub struct Args {
     /// Return once it has started
     #[arg(short, long)]
@@ -21,7 +24,11 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, runtime: &Runtime) -> Result<u8> {
-        let mut container = self.create.create(runtime, self.detach)?;
+        self.run_from(runtime, None)
+    }
+
+    pub fn run_from(self, runtime: &Runtime, image: Option<&Path>) -> Result<u8> {
+        let mut container = self.create.create(runtime, self.detach, image)?;
         let code = if self.detach { container.start().map(|()| 0) } else { container.run() };
         let stays = code.is_ok() && (self.detach || self.keep);
         let deleted = if stays { Ok(()) } else { container.delete(runtime) };

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use pvisor_sandbox::host::{self, SetupOptions};
-use pvisor_sandbox::{Result, Runtime};
+use pvisor_sandbox::{Result, Runtime, log};
 
 /// Put the guest kernel in place, and register the runtime with Podman and Docker
 #[derive(clap::Args)]
@@ -20,10 +20,18 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, _: &Runtime) -> Result<u8> {
+    pub fn run(self, runtime: &Runtime) -> Result<u8> {
         let Self { allow_emulation, kernel, kernel_source } = self;
         let recipe = include!(concat!(env!("OUT_DIR"), "/recipe.rs"));
         let options = SetupOptions { allow_emulation, kernel, kernel_source, recipe };
-        host::setup(&options, |step| drop(crate::output::line(step))).map(|()| 0)
+        host::setup(&options, |step| drop(crate::output::line(step)))?;
+        match runtime.prepare_template() {
+            Ok(true) => crate::output::line("template: ready")?,
+            Ok(false) => {}
+            Err(error) => {
+                log::warn(format_args!("containers will boot without a template: {error}"))
+            }
+        }
+        Ok(0)
     }
 }

@@ -3,16 +3,17 @@
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use pvisor_protocol::{Channel, Namespace, Open, ProcessPlan, run_hooks};
-use pvisor_vmm::Engine;
+use pvisor_protocol::{Channel, Namespace, Open, ProcessPlan, Request, run_hooks};
 
 use super::launch::{self, await_report, report};
+use super::restore::Restoration;
 use super::{Container, pod, rootless, write_pid_file};
 use crate::cgroup::{HostCgroup, HostLimits};
 use crate::error::Context;
+use crate::id::random_name;
 use crate::monitor::{self, Blueprint, Monitor};
 use crate::plan::guest::{self, Groundwork};
 use crate::plan::{self, Plan, namespaces, seccomp};
@@ -21,7 +22,7 @@ use crate::settings::Settings;
 use crate::stand_in::{
     ContainerDuties, Equipment, HostStdio, OomReporter, Placement, Recruit, View,
 };
-use crate::state::{self, MONITOR_SOCKET, Record, STAND_IN_SOCKET, StateDir};
+use crate::state::{self, MONITOR_SOCKET, Record, STAND_IN_SOCKET, StateDir, Wiring};
 use crate::{ContainerId, Error, Result, Runtime, Status, StdioOptions, log, oci, sys};
 
 /// How long a guest that has booted gets to set a process up.
@@ -43,6 +44,7 @@ struct Creation<'a> {
     container: Container,
     /// Absent when it joins a VM that runs already.
     blueprint: Option<Blueprint>,
+    restoration: Option<Restoration>,
     /// Whether `poststop` hooks may have something to undo.
     ran_hooks: bool,
 }
@@ -59,6 +61,25 @@ struct Lines {
 impl Runtime {
     /// Creates a container whose process waits for [`Container::start`]. A failure leaves nothing.
     pub fn create(&self, id: &ContainerId, options: &CreateOptions) -> Result<Container> {
+        self.create_from(id, options, None)
+    }
+
+    /// The same from the checkpoint in `image`, whose processes then wait to go on.
+    pub fn restore(
+        &self,
+        id: &ContainerId,
+        options: &CreateOptions,
+        image: &Path,
+    ) -> Result<Container> {
+        self.create_from(id, options, Some(image))
+    }
+
+    fn create_from(
+        &self,
+        id: &ContainerId,
+        options: &CreateOptions,
+        image: Option<&Path>,
+    ) -> Result<Container> {
         let mut plan = Plan::new(&options.bundle, &self.root, options.for_shim)?;
         let mut settings = Settings::load(self.profile.as_deref())?;
         settings.shrink_by(&plan.config.annotations)?;
@@ -71,21 +92,40 @@ impl Runtime {
         if let Some(pod) = &plan.pod_resources {
             resources.cpu.shares = pod.cpu.shares;
         }
-        let (blueprint, vm) = match &plan.namespaces.companion {
-            Some(companion) => (None, companion.require_protocol().map(|()| companion.vm)?),
-            None => {
-                let blueprint =
-                    self.blueprint(&plan, &settings, cgroup.inherited_memory_limit(id))?;
-                let shape = blueprint.shape;
-                (Some(blueprint), shape)
-            }
-        };
-        let (stdio, guest_stdio) = HostStdio::open(&plan.process, &options.stdio)?;
-        let process = plan::process::first(&plan.process, guest_stdio)?;
         let dir = StateDir::at(&self.root, id);
         if dir.path.exists() {
             return Err(Error::Exists { id: id.clone() });
         }
+        let (mut stdio, guest_stdio) = HostStdio::open(&plan.process, &options.stdio)?;
+        let mut process = plan::process::first(&plan.process, guest_stdio)?;
+        let (companion, mut guest_name) = (plan.namespaces.companion.as_ref(), random_name()?);
+        let (mut restoration, member) = (None, guest_name.clone());
+        let (blueprint, vm) = match (image, companion) {
+            (Some(image), _) => {
+                let (blueprint, saved) = Restoration::open(image, &plan, &settings, member)?;
+                stdio.refit(&process.stdio.descriptors, &saved.wiring.descriptors)?;
+                process.stdio.descriptors.clone_from(&saved.wiring.descriptors);
+                guest_name.clone_from(&saved.guest_name);
+                restoration = Some(saved);
+                let shape = blueprint.shape;
+                (Some(blueprint), shape)
+            }
+            (None, Some(companion)) => (None, companion.require_protocol().map(|()| companion.vm)?),
+            (None, None) => {
+                let wanted = plan.pod_resources.as_ref().unwrap_or(&plan.config.linux.resources);
+                let ceiling = cgroup.inherited_memory_limit(id);
+                let blueprint =
+                    Blueprint::new(&settings, self.guest_init, wanted, ceiling, member)?;
+                let shape = blueprint.shape;
+                (Some(blueprint.with_template(&settings)), shape)
+            }
+        };
+        let is_recent = companion.is_none_or(|companion| companion.wiring.is_some());
+        let wiring = Wiring { descriptors: process.stdio.descriptors.clone(), exports: Vec::new() };
+        let pool = match &blueprint {
+            Some(blueprint) => blueprint.offload.pool().map(|dir| (dir, blueprint.member.clone())),
+            None => companion.and_then(|companion| companion.pool.clone()),
+        };
         rootless::become_root(&mut plan)?;
         let record = Record {
             format: state::FORMAT,
@@ -102,11 +142,14 @@ impl Runtime {
             holds_vm: blueprint.is_some(),
             vm,
             default_memory: settings.memory,
-            guest_name: guest_name()?,
+            guest_name,
             namespaces: Default::default(),
             cgroup,
             resources,
             is_sandbox: plan.pod_resources.is_some(),
+            wiring: is_recent.then_some(wiring),
+            is_restored: restoration.is_some(),
+            pool,
         };
         dir.claim()?;
         log::phase("planned");
@@ -115,6 +158,7 @@ impl Runtime {
             plan: &plan,
             container: Container { dir, record },
             blueprint,
+            restoration,
             ran_hooks: false,
         };
         match creation.run(stdio, process, options) {
@@ -126,19 +170,6 @@ impl Runtime {
                 }
             }),
         }
-    }
-
-    fn blueprint(
-        &self,
-        plan: &Plan,
-        settings: &Settings,
-        ceiling: Option<u64>,
-    ) -> Result<Blueprint> {
-        let engine = settings.engine()?;
-        let resources = plan.pod_resources.as_ref().unwrap_or(&plan.config.linux.resources);
-        let shape = resources.shape(settings, !matches!(engine, Engine::Kvm), ceiling);
-        let (kernel, boot_timeout) = (settings.kernel()?, settings.boot_timeout);
-        Ok(Blueprint { engine, kernel, guest_init: self.guest_init, shape, boot_timeout })
     }
 }
 
@@ -155,8 +186,8 @@ impl Creation<'_> {
         let Lines { stand_in, monitor, session, far_end } = self.launch(stdio, options.for_shim)?;
         log::phase("launched");
 
-        let seccomp =
-            plan.config.linux.seccomp.as_ref().map(seccomp::compile).transpose()?.flatten();
+        let profile = plan.config.linux.seccomp.as_ref().filter(|_| self.restoration.is_none());
+        let seccomp = profile.map(seccomp::compile).transpose()?.flatten();
         await_report::<()>(&stand_in, "stand-in")?;
         let Container { dir, record } = &mut self.container;
         let (hooks, state) = (&plan.config.hooks, record.hook_state());
@@ -173,8 +204,22 @@ impl Creation<'_> {
         monitor.connect_guest(far_end)?;
         log::phase("guest-booted");
         let limits = pod::fit(dir.root(), record, &monitor)?;
-        let groundwork = Groundwork { record, placements: &placements, process, seccomp, limits };
-        let request = Open::Container(Box::new(guest::container_plan(plan, groundwork)));
+        if let Some(wiring) = &mut record.wiring {
+            let mounts = plan.mounts.iter().zip(&placements);
+            wiring.exports = mounts
+                .filter_map(|(mount, placed)| {
+                    Some((mount.destination.clone(), placed.export.clone()?))
+                })
+                .collect();
+        }
+        let new_limits = record.is_restored.then(|| limits.clone());
+        let request = if record.is_restored {
+            Open::Rejoin { container: record.guest_name.clone() }
+        } else {
+            let groundwork =
+                Groundwork { record, placements: &placements, process, seccomp, limits };
+            Open::Container(Box::new(guest::container_plan(plan, groundwork)))
+        };
         open_session(&session, &monitor, &request, "start container process")?;
         attach_network(plan, record, &monitor)?;
         if plan.joins_sandbox {
@@ -188,13 +233,16 @@ impl Creation<'_> {
         record.holds_vm = dir.load()?.holds_vm;
         record.phase = Status::Created;
         dir.save(record)?;
-        stand_in.send(&()).cannot("hand over to the stand-in")
+        stand_in.send(&()).cannot("hand over to the stand-in")?;
+        let apply =
+            |limits| self.container.ask("apply the limits", Request::Limit(limits)).map(drop);
+        new_limits.map_or(Ok(()), apply)
     }
 
     fn launch(&mut self, stdio: HostStdio, for_shim: bool) -> Result<Lines> {
         let (plan, Container { dir, record }) = (self.plan, &mut self.container);
         let pair = || Channel::pair().cannot("create a socket pair");
-        let (monitor, new_vm) = match (&self.blueprint, &plan.namespaces.companion) {
+        let (monitor, new_vm) = match (self.blueprint.take(), &plan.namespaces.companion) {
             (Some(blueprint), _) => {
                 let (ours, theirs) = pair()?;
                 (Monitor(ours), Some((blueprint, dir.listen(MONITOR_SOCKET)?, theirs)))
@@ -211,7 +259,9 @@ impl Creation<'_> {
         let listener = dir.listen(STAND_IN_SOCKET)?;
 
         // The limits on CPU time wait until the guest has booted.
-        let limits = HostLimits::new(record, record.vm.boot_memory, false);
+        let ram = self.restoration.as_ref().map_or(record.vm.boot_memory, |saved| saved.ram);
+        let limits = HostLimits::new(record, ram, false);
+        let names = self.restoration.as_ref().map(|saved| saved.export_names.clone());
         let (id, name) = (record.id.clone(), record.guest_name.clone());
         let place = |pid| {
             // Saved even after a failure: the record must name all that may have been made.
@@ -232,7 +282,7 @@ impl Creation<'_> {
             let oom = if for_shim { Default::default() } else { OomReporter::new(&dir.load()?) };
             launch::enter(&plan.namespaces)?;
             let stand_in =
-                sys::fork(|| stand_in_main(plan, &name, equipment, &creator, listener, oom));
+                sys::fork(|| stand_in_main(plan, &name, names, equipment, &creator, listener, oom));
             Ok((monitor, stand_in.cannot("fork the stand-in")?.as_raw_pid()))
         })?;
 
@@ -271,6 +321,7 @@ fn attach_network(plan: &Plan, record: &Record, monitor: &Monitor) -> Result<()>
 fn stand_in_main(
     plan: &Plan,
     name: &str,
+    export_names: Option<Vec<Option<String>>>,
     equipment: Equipment,
     creator: &Channel,
     listener: UnixListener,
@@ -283,7 +334,7 @@ fn stand_in_main(
     let set_up = || {
         let recruit = Recruit::new(equipment, &plan.process.args, &kept)?;
         let umask = rustix::process::umask(rustix::fs::Mode::empty());
-        let view = View::build(plan)?;
+        let view = View::build(plan, export_names)?;
         rustix::process::umask(umask);
         report(creator, Ok(()));
         let state: String = creator.recv().cannot("wait for the hooks")?;
@@ -319,12 +370,4 @@ pub fn open_session(
     exchange()
         .map_err(|error| monitor.explain(&error))?
         .map_err(|reason| Error::Guest { action, reason })
-}
-
-/// Random, because ids come back and the names of exports must not.
-fn guest_name() -> Result<String> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .cannot("get random bytes")?;
-    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
 }

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use pvisor_memory::Pool;
 use pvisor_protocol::run_hooks;
 
 use super::{Container, pod};
+use crate::error::Context;
 use crate::process::ProcessId;
 use crate::state::{STAND_IN_SOCKET, StateDir};
 use crate::{ContainerId, Error, Result, Runtime, Status, log, oci};
@@ -59,9 +61,7 @@ impl Container {
     /// Removes this container, unless that has happened and its id may be another's by now.
     pub fn delete(self, runtime: &Runtime) -> Result<()> {
         match self.dir.load() {
-            Ok(now) if now.guest_name == self.record.guest_name => {
-                runtime.delete(&self.dir.id, true)
-            }
+            Ok(now) if now.created == self.record.created => runtime.delete(&self.dir.id, true),
             _ => Ok(()),
         }
     }
@@ -71,6 +71,12 @@ impl Container {
         record.stand_in.iter().try_for_each(|stand_in| end(*stand_in, Duration::ZERO))?;
         if !pod::hand_over(self.dir.root(), record)? && record.holds_vm {
             record.monitor.iter().try_for_each(|monitor| end(*monitor, Duration::ZERO))?;
+        }
+        if let Some((pool, member)) = &record.pool
+            && !record.monitor.is_some_and(ProcessId::is_alive)
+        {
+            Pool::leave(pool, member)
+                .cannot(format_args!("leave the sharing group in {pool:?}"))?;
         }
         record.cgroup.remove(&record.id)?;
         let hooks =

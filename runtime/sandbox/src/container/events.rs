@@ -8,11 +8,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Container;
+use crate::monitor::Monitor;
 use crate::stand_in::{Command, Notice};
 use crate::state::STAND_IN_SOCKET;
 use crate::{ContainerId, Error, Result, process};
 
-const FILES: [&str; 8] = [
+pub const CGROUP_FILES: [&str; 8] = [
     "cpu.stat",
     "memory.current",
     "memory.peak",
@@ -52,8 +53,14 @@ impl Figures {
 impl Container {
     pub fn figures(&self) -> Result<Figures> {
         self.require_alive()?;
+        if self.record.wiring.is_some()
+            && let Some(files) =
+                Monitor::connect(&self.dir)?.last_figures(&self.record.guest_name)?
+        {
+            return Ok(Figures(files));
+        }
         let action = "read the container's figures";
-        match self.ask(action, Request::ReadCgroup(FILES.map(String::from).into()))? {
+        match self.ask(action, Request::ReadCgroup(CGROUP_FILES.map(String::from).into()))? {
             Reply::Files(files) => Ok(Figures(files)),
             _ => Err(Error::Guest { action, reason: "the guest answered another question".into() }),
         }

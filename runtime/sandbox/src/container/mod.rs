@@ -1,27 +1,32 @@
 //! What can be done to a container.
 
+mod checkpoint;
 mod create;
 mod delete;
 mod events;
 mod exec;
 mod foreground;
-mod launch;
+pub(crate) mod launch;
+mod offload;
 mod pod;
 mod ps;
+mod restore;
 mod rootless;
 
 use std::path::Path;
 use std::time::Duration;
 
-use pvisor_protocol::{Reply, Request, run_hooks};
+use pvisor_protocol::{Channel, Reply, Request, run_hooks};
 use serde::Serialize;
 
 pub use self::create::CreateOptions;
+pub(crate) use self::events::CGROUP_FILES;
 pub use self::events::{Event, Figures};
 pub use self::exec::ExecOptions;
 pub use self::foreground::Running;
+pub use self::offload::Sandbox;
 use crate::error::Context;
-use crate::monitor::Monitor;
+use crate::monitor::{Condition, Monitor};
 use crate::oci::{self, Resources};
 use crate::stand_in::Command;
 use crate::state::{self, Record, STAND_IN_SOCKET, StateDir};
@@ -50,6 +55,9 @@ pub struct Inspection {
     pub memory: u64,
     /// Every container in the VM.
     pub containers: Vec<ContainerId>,
+    /// Absent for a VM that an older release started.
+    #[serde(flatten)]
+    pub condition: Option<Condition>,
     pub counters: serde_json::Value,
 }
 
@@ -62,12 +70,7 @@ impl Runtime {
     /// Finds a container by its id, or by a prefix that only its id has. Unless a root was chosen,
     /// it also looks among those of Docker and containerd.
     pub fn find(&self, prefix: &ContainerId) -> Result<Container> {
-        let mut matches = StateDir::all(&self.root)?;
-        if self.root == state::default_root() {
-            // runc's containers are there too.
-            let others = state::engine_roots().flat_map(|root| StateDir::all(&root)).flatten();
-            matches.extend(others.filter(|dir| dir.path.join(STAND_IN_SOCKET).exists()));
-        }
+        let mut matches = self.every_dir()?;
         matches.retain(|dir| dir.id.as_str().starts_with(prefix.as_str()));
         if matches.iter().any(|dir| dir.id == *prefix) {
             matches.retain(|dir| dir.id == *prefix);
@@ -83,6 +86,16 @@ impl Runtime {
                 Err(Error::invalid("container id", problem))
             }
         }
+    }
+
+    fn every_dir(&self) -> Result<Vec<StateDir>> {
+        let mut dirs = StateDir::all(&self.root)?;
+        if self.root == state::default_root() {
+            // runc's containers are there too.
+            let others = state::engine_roots().flat_map(|root| StateDir::all(&root)).flatten();
+            dirs.extend(others.filter(|dir| dir.path.join(STAND_IN_SOCKET).exists()));
+        }
+        Ok(dirs)
     }
 
     pub fn list(&self) -> Result<Vec<State>> {
@@ -110,7 +123,12 @@ impl Container {
             Monitor::connect(&self.dir)?.sync_network(self.record.guest_name.clone())?;
             log::phase("network-ready");
         }
-        self.change_phase("start", Status::Created, Status::Running, remedy, Request::Start)?;
+        let request = if self.record.is_restored {
+            Request::Resume { frozen: false }
+        } else {
+            Request::Start
+        };
+        self.change_phase("start", Status::Created, Status::Running, remedy, request)?;
         log::phase("started");
         // It may have exited and been deleted already.
         let hooks = self.dir.config().map(|config| oci::runnable(&config.hooks.poststart));
@@ -195,6 +213,7 @@ impl Container {
                 .into_iter()
                 .map(|m| m.id)
                 .collect(),
+            condition: self.record.wiring.as_ref().map(|_| monitor.condition()).transpose()?,
             counters: monitor.counters()?,
         })
     }
@@ -253,11 +272,20 @@ impl Container {
 
     fn ask_within(&self, limit: Duration, action: &'static str, request: Request) -> Result<Reply> {
         self.record.require_protocol()?;
-        let answer = self.dir.connect(STAND_IN_SOCKET).and_then(|stand_in| {
-            stand_in.set_timeout(Some(limit))?;
-            stand_in.send(&Command::Guest(request))?;
-            stand_in.recv::<Result<Reply, String>>()
-        });
+        let stand_in = self.dir.connect(STAND_IN_SOCKET).map_err(|_| self.not_running())?;
+        self.converse(&stand_in, limit, action, &Command::Guest(request))
+    }
+
+    /// Sends a message that the stand-in answers with the guest's reply.
+    fn converse(
+        &self,
+        stand_in: &Channel,
+        limit: Duration,
+        action: &'static str,
+        message: &impl Serialize,
+    ) -> Result<Reply> {
+        let sent = stand_in.set_timeout(Some(limit)).and_then(|()| stand_in.send(message));
+        let answer = sent.and_then(|()| stand_in.recv::<Result<Reply, String>>());
         match answer {
             Ok(Err(reason)) if reason == pvisor_protocol::NOT_RUNNING => Err(self.not_running()),
             Ok(answer) => answer.map_err(|reason| Error::Guest { action, reason }),

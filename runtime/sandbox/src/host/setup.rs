@@ -8,8 +8,10 @@ use toml_edit::DocumentMut;
 use super::engines::Engine;
 use super::kernel::{self, Recipe};
 use crate::error::Context;
+use crate::monitor::Blueprint;
 use crate::settings::{self, SYSTEM_KERNEL, Settings};
-use crate::{Error, Result, state};
+use crate::snapshot::Template;
+use crate::{Error, Result, Runtime, state};
 
 pub struct SetupOptions {
     pub allow_emulation: bool,
@@ -18,6 +20,19 @@ pub struct SetupOptions {
     /// A Linux source tarball to build from, instead of Debian's.
     pub kernel_source: Option<PathBuf>,
     pub recipe: Recipe,
+}
+
+impl Runtime {
+    /// Makes the template for containers without limits, so that their first start need not.
+    /// Returns whether this host uses templates.
+    pub fn prepare_template(&self) -> Result<bool> {
+        let settings = Settings::load(self.profile.as_deref())?;
+        let blueprint =
+            Blueprint::new(&settings, self.guest_init, &Default::default(), None, String::new())?;
+        let is_used = settings.templates && !blueprint.shape.emulated;
+        is_used.then(|| Template::obtain(&settings.template_dir, &blueprint)).transpose()?;
+        Ok(is_used)
+    }
 }
 
 /// `say` gets a line for each step.

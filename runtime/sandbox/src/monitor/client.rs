@@ -1,13 +1,15 @@
 //! A connection to a monitor.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use pvisor_protocol::{Channel, describe};
 
-use super::{ExportKind, Memory, Reply, Request};
+use super::{Condition, ExportKind, Memory, Reply, Request};
 use crate::error::Context;
+use crate::snapshot::{Draft, SavedContainer};
 use crate::state::{MONITOR_SOCKET, StateDir};
 use crate::{Error, Result};
 
@@ -72,6 +74,36 @@ impl Monitor {
             Reply::Counters(text) => {
                 serde_json::from_str(&text).cannot("read the monitor's counters")
             }
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    pub fn save(&self, container: SavedContainer, draft: &Draft, timeout: Duration) -> Result<()> {
+        self.ask(&Request::Save { container, timeout }, &draft.descriptors()).map(drop)
+    }
+
+    /// Returns a warning, if there is one.
+    pub fn offload(&self) -> Result<Option<String>> {
+        match self.ask(&Request::Offload, &[])? {
+            Reply::Warning(warning) => Ok(warning),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    pub fn wake(&self) -> Result<()> {
+        self.ask(&Request::Wake, &[]).map(drop)
+    }
+
+    pub fn condition(&self) -> Result<Condition> {
+        match self.ask(&Request::Condition, &[])? {
+            Reply::Condition(text) => serde_json::from_str(&text).cannot("read the VM's condition"),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    pub fn last_figures(&self, container: &str) -> Result<Option<BTreeMap<String, String>>> {
+        match self.ask(&Request::LastFigures { container: container.to_owned() }, &[])? {
+            Reply::Figures(files) => Ok(files),
             other => Err(unexpected(&other)),
         }
     }

@@ -88,6 +88,10 @@ impl Exports {
         })
     }
 
+    pub fn counters(&self) -> serde_json::Value {
+        serde_json::json!({"rootfs": self.private.counters(), "volumes": self.shared.counters()})
+    }
+
     /// Makes every change on the host so far visible in the guest.
     pub fn sync(&self) {
         if !(self.private.sync(SYNC_PATIENCE) && self.shared.sync(SYNC_PATIENCE)) {

@@ -3,28 +3,27 @@
 //! It knows nothing of containers. Clients lend it files to export and ask for connections to the
 //! guest. What a client has lent lasts as long as its connection, and the VM as long as any.
 
+mod blueprint;
 mod client;
 mod exports;
+mod idle;
 mod index;
 mod network;
+mod save;
 mod server;
+mod sleep;
+mod start;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::blueprint::Blueprint;
 pub use self::client::Monitor;
+pub use self::save::boot_and_save;
 pub use self::server::serve;
-
-/// What a VM boots from.
-pub struct Blueprint {
-    pub engine: pvisor_vmm::Engine,
-    pub kernel: PathBuf,
-    pub guest_init: &'static [u8],
-    pub shape: Shape,
-    pub boot_timeout: Duration,
-}
+use crate::snapshot::SavedContainer;
 
 /// What is fixed for the life of a VM.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -74,6 +73,18 @@ enum Request {
     SyncNetwork {
         container: String,
     },
+    /// Writes a checkpoint to the descriptors of a draft, which come with it.
+    Save {
+        container: SavedContainer,
+        timeout: Duration,
+    },
+    Offload,
+    Wake,
+    Condition,
+    /// The files of a container's cgroup as they were at the offload, if the guest is asleep.
+    LastFigures {
+        container: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -83,6 +94,41 @@ enum Reply {
     Memory(Memory),
     /// As JSON, whose fields can change between releases.
     Counters(String),
+    Warning(Option<String>),
+    /// A [`Condition`] as JSON, which can gain fields.
+    Condition(String),
+    Figures(Option<BTreeMap<String, String>>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    Boot,
+    Template,
+    Checkpoint,
+}
+
+/// Where a VM came from, and where its memory is. Sizes are in bytes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Condition {
+    pub origin: Origin,
+    /// From an offload until the next wake.
+    pub is_offloaded: bool,
+    /// Guest memory that the host holds for this VM alone.
+    pub resident: u64,
+    /// Guest memory that is a template's or a sharing group's.
+    pub shared: u64,
+    /// Guest memory that only the page store has.
+    pub offloaded: u64,
+    /// What the page store takes on disk, and all that was ever written to it.
+    pub stored: u64,
+    pub written: u64,
+    pub compression_ratio: Option<f64>,
+    pub offloads: u64,
+    pub wakes: u64,
+    pub page_faults: u64,
+    /// From the start of the last wake until the pages that it fetched were back.
+    pub wake_latency_seconds: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

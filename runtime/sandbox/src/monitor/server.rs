@@ -1,21 +1,25 @@
 //! The monitor process.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use pvisor_net::{Namespace, Network};
-use pvisor_protocol::{Channel, GUEST_PORT, PRIVATE_FS, READY_PORT, SHARED_FS};
+use pvisor_protocol::{Channel, GUEST_PORT};
 use pvisor_vmm::Vm;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
 use super::exports::{Export, Exports};
 use super::network::Networks;
-use super::{Blueprint, Memory, Reply, Request, Shape};
+use super::save::{self, Deadline};
+use super::sleep::{Sleeper, store_warning};
+use super::start::{self, Arrival};
+use super::{Blueprint, Condition, Memory, Origin, Reply, Request, Shape, idle};
 use crate::resources::MEMORY_BLOCK;
 use crate::{log, process, sys};
 
@@ -24,6 +28,10 @@ struct Machine {
     shape: Shape,
     exports: Exports,
     networks: Networks,
+    origin: Origin,
+    sleeper: Sleeper,
+    /// Set by the first request for a session, which follows its container's exports.
+    lent: OnceLock<()>,
     booted: OnceLock<()>,
     added_blocks: AtomicU64,
     /// By descriptor number.
@@ -39,13 +47,18 @@ struct Lease {
 }
 
 /// Becomes the monitor, in a newly forked process. `creator` is its first client.
-pub fn serve(blueprint: &Blueprint, title: &str, listener: UnixListener, creator: Channel) -> u8 {
-    let (ready, readiness) = mpsc::sync_channel(1);
-    let started = detach(title, &listener, &creator)
+pub fn serve(
+    mut blueprint: Blueprint,
+    title: &str,
+    listener: UnixListener,
+    creator: Channel,
+) -> u8 {
+    let kept = [listener.as_raw_fd(), creator.as_fd().as_raw_fd()];
+    let started = detach(title, kept.into_iter().chain(blueprint.descriptors()))
         .map_err(|error| format!("cannot start the monitor: {error}"))
-        .and_then(|()| Machine::boot(blueprint, ready));
-    let machine = match started {
-        Ok(machine) => &*Box::leak(Box::new(machine)),
+        .and_then(|()| Machine::new(&mut blueprint));
+    let (machine, arrival) = match started {
+        Ok((machine, arrival)) => (&*Box::leak(Box::new(machine)), arrival),
         Err(reason) => {
             let _ = creator.send(&Err::<Reply, _>(reason));
             return 1;
@@ -56,28 +69,27 @@ pub fn serve(blueprint: &Blueprint, title: &str, listener: UnixListener, creator
     thread::spawn(move || {
         listener.incoming().flatten().for_each(|client| machine.admit(Channel::new(client)))
     });
-    let limit = blueprint.boot_timeout;
     thread::spawn(move || {
-        match readiness.recv_timeout(limit) {
-        Ok(()) => *machine.booted.get_or_init(|| ()),
-        Err(_) => machine.fail(&format!(
-            "the guest did not boot within {limit:?}; check `kernel` and `boot_timeout` in pVisor's config.toml"
-        )),
-    }
+        let Machine { vm, sleeper, exports, .. } = machine;
+        if let Err(reason) = arrival.finish(vm, blueprint.boot_timeout, || *machine.lent.wait()) {
+            machine.fail(&reason);
+        }
+        machine.booted.get_or_init(|| ());
+        if let Some(after) = sleeper.settings.after {
+            idle::watch(vm, sleeper, exports, after);
+        }
     });
     let stop = machine.vm.wait();
     machine.fail(&format!("the VM stopped: {stop}"))
 }
 
-fn detach(title: &str, listener: &UnixListener, creator: &Channel) -> std::io::Result<()> {
+fn detach(title: &str, kept: impl Iterator<Item = i32>) -> std::io::Result<()> {
     rustix::process::setsid()?;
     rustix::process::umask(rustix::fs::Mode::empty());
     std::env::set_current_dir("/")?;
     process::set_title("pvisor-monitor", &["pvisor-monitor".into(), title.into()]);
     process::detach_stdio(process::open_null()?, true)?;
-    sys::close_all_but(
-        [listener.as_raw_fd(), creator.as_fd().as_raw_fd()].into_iter().chain(log::descriptor()),
-    );
+    sys::close_all_but(kept.chain(log::descriptor()));
     sys::use_one_heap();
     // A thread that panics must not leave a VM that half works.
     std::panic::set_hook(Box::new(|panic| {
@@ -89,32 +101,22 @@ fn detach(title: &str, listener: &UnixListener, creator: &Channel) -> std::io::R
 }
 
 impl Machine {
-    fn boot(blueprint: &Blueprint, ready: mpsc::SyncSender<()>) -> Result<Self, String> {
-        let exports =
-            Exports::new().map_err(|error| format!("cannot start the file server: {error}"))?;
-        let (private, shared) = (&exports.private, &exports.shared);
-        let shape = blueprint.shape;
-        let config = pvisor_vmm::Config {
-            engine: blueprint.engine.clone(),
-            kernel: blueprint.kernel.clone(),
-            init: blueprint.guest_init,
-            vcpus: shape.vcpus,
-            memory: shape.boot_memory,
-            max_memory: shape.max_memory,
-            filesystems: vec![
-                (PRIVATE_FS.0.into(), private.clone()),
-                (SHARED_FS.0.into(), shared.clone()),
-            ],
-            kernel_args: String::new(),
+    fn new(blueprint: &mut Blueprint) -> Result<(Self, Arrival), String> {
+        let (vm, exports, arrival) = start::start(blueprint)?;
+        let networks = Networks::new(exports.shared.clone());
+        let machine = Self {
+            vm,
+            shape: blueprint.shape,
+            exports,
+            networks: networks.map_err(|error| format!("cannot open /proc: {error}"))?,
+            origin: arrival.origin(),
+            sleeper: Sleeper::new(blueprint.offload.clone(), blueprint.member.clone()),
+            lent: OnceLock::new(),
+            booted: OnceLock::new(),
+            added_blocks: arrival.added_blocks().into(),
+            clients: Mutex::default(),
         };
-        let on_connect =
-            move |port, _stream: UnixStream| port == READY_PORT && ready.try_send(()).is_ok();
-        let vm = Vm::start(config, on_connect)
-            .map_err(|error| format!("cannot start the VM: {error}"))?;
-        let networks =
-            Networks::new(shared.clone()).map_err(|error| format!("cannot open /proc: {error}"))?;
-        let (booted, added_blocks, clients) = Default::default();
-        Ok(Self { vm, shape, exports, networks, booted, added_blocks, clients })
+        Ok((machine, arrival))
     }
 
     fn admit(&'static self, client: Channel) {
@@ -125,7 +127,8 @@ impl Machine {
             while let Ok((request, fds)) = client.recv_with() {
                 let _ = client.send(&self.answer(request, fds, &mut lease));
             }
-            drop(lease);
+            let visit = (!lease.exports.is_empty()).then(|| self.sleeper.visit(&self.vm));
+            drop((lease, visit));
             self.dismiss(key);
         };
         if thread::Builder::new().spawn(attend).is_err() {
@@ -144,9 +147,35 @@ impl Machine {
     fn answer(
         &'static self,
         request: Request,
+        fds: Vec<OwnedFd>,
+        lease: &mut Lease,
+    ) -> Result<Reply, String> {
+        match request {
+            Request::Grow(ram) => Ok(Reply::Memory(self.grow(ram))),
+            Request::Inspect => {
+                let files = self.sleeper.file_counters(&self.exports);
+                let counters = serde_json::json!({"vm": self.vm.counters(), "files": files});
+                Ok(Reply::Counters(counters.to_string()))
+            }
+            Request::Condition => {
+                Ok(Reply::Condition(serde_json::json!(self.condition()?).to_string()))
+            }
+            Request::LastFigures { container } => {
+                Ok(Reply::Figures(self.sleeper.last_figures(&self.vm, &container)))
+            }
+            Request::Offload => self.offload(),
+            request => self.visit(request, fds, lease),
+        }
+    }
+
+    /// Answers a request that needs the guest awake.
+    fn visit(
+        &'static self,
+        request: Request,
         mut fds: Vec<OwnedFd>,
         lease: &mut Lease,
     ) -> Result<Reply, String> {
+        let visit = self.sleeper.visit(&self.vm);
         let mut descriptor =
             || fds.pop().ok_or("the monitor has run out of descriptors; raise RLIMIT_NOFILE");
         match request {
@@ -157,18 +186,13 @@ impl Machine {
             }
             Request::Connect => {
                 let session = descriptor()?;
+                self.lent.get_or_init(|| ());
                 self.booted.wait();
                 self.exports.sync();
                 self.networks.catch_up();
                 self.vm.connect(GUEST_PORT, session.into());
             }
             Request::Sync => self.exports.sync(),
-            Request::Grow(ram) => return Ok(Reply::Memory(self.grow(ram))),
-            Request::Inspect => {
-                let files = serde_json::json!({"rootfs": self.exports.private.counters(), "volumes": self.exports.shared.counters()});
-                let counters = serde_json::json!({"vm": self.vm.counters(), "files": files});
-                return Ok(Reply::Counters(counters.to_string()));
-            }
             Request::Release => drop(std::mem::take(lease)),
             Request::AttachNetwork { container, companion, is_hosts } => {
                 let namespace =
@@ -180,8 +204,64 @@ impl Machine {
             Request::SyncNetwork { container } => {
                 self.networks.sync(&container).map_err(|error| error.to_string())?;
             }
+            Request::Save { container, timeout } => {
+                let (inventory, files, memory) = (descriptor()?, descriptor()?, descriptor()?);
+                let (_turn, files) =
+                    (self.sleeper.take_turn(&visit), [memory, files, inventory].map(File::from));
+                let size = (self.shape, self.grow(0).blocks.len() as u64);
+                let saved =
+                    save::checkpoint(&self.vm, size, container, files, Deadline::after(timeout));
+                sys::trim_heap();
+                saved?;
+            }
+            Request::Wake => {
+                let _turn = self.sleeper.take_turn(&visit);
+                let restored = self.vm.pager().map_or(Ok(()), |pager| pager.restore());
+                restored.map_err(|error| error.to_string())?;
+            }
+            Request::Grow(_)
+            | Request::Inspect
+            | Request::Condition
+            | Request::LastFigures { .. }
+            | Request::Offload => {
+                unreachable!("`answer` takes these")
+            }
         }
         Ok(Reply::Done)
+    }
+
+    fn offload(&'static self) -> Result<Reply, String> {
+        self.booted.wait();
+        let (done, outcome) = mpsc::channel();
+        // On a thread of its own, which may have to stay with the guest while that sleeps.
+        let offload = move || {
+            self.sleeper.offload(&self.vm, &self.exports, &|| true, |result| _ = done.send(result))
+        };
+        thread::Builder::new()
+            .spawn(offload)
+            .map_err(|error| format!("cannot start a thread: {error}"))?;
+        outcome.recv().map_err(|error| error.to_string())??;
+        Ok(Reply::Warning(store_warning(&self.sleeper.settings.store_dir)))
+    }
+
+    fn condition(&self) -> Result<Condition, String> {
+        let usage = self.vm.memory_usage().map_err(|error| error.to_string())?;
+        let paging = self.vm.pager().map(|pager| pager.paging()).unwrap_or_default();
+        Ok(Condition {
+            origin: self.origin,
+            is_offloaded: paging.asleep,
+            resident: usage.private,
+            shared: usage.shared,
+            offloaded: paging.offloaded,
+            stored: paging.stored,
+            written: paging.written,
+            compression_ratio: (paging.stored > 0)
+                .then(|| paging.stored_plain as f64 / paging.stored as f64),
+            offloads: paging.offloads,
+            wakes: paging.wakes,
+            page_faults: paging.faults,
+            wake_latency_seconds: paging.wake_seconds,
+        })
     }
 
     fn grow(&self, ram: u64) -> Memory {

@@ -26,6 +26,9 @@ pub enum Command {
     Guest(Request),
     /// Answered with a [`Notice`] for each event, until the container exits.
     Subscribe,
+    /// Suspends the container for as long as the connection lasts, and is answered like `Guest`.
+    /// The client may then send `true` to discard it or `false` to resume it, with the same answer.
+    Suspend { paused: bool },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,26 +83,41 @@ impl StandIn {
                 lock(&self.control.subscribers).push(client);
                 Ok(())
             }
-            Command::Guest(request) => {
-                let _answering = self.control.answering.read();
-                client.send(&self.perform(request))
+            Command::Guest(request) => self.relay(&client, request),
+            Command::Suspend { paused } => {
+                // Input that has been read by now reaches the guest ahead of the request.
+                self.streams.hold(PATIENCE);
+                let discard = self.relay(&client, Request::Suspend).and_then(|()| client.recv());
+                if discard.unwrap_or(false) {
+                    return self.relay(&client, Request::Discard);
+                }
+                self.streams.release();
+                self.relay(&client, Request::Resume { frozen: paused })
             }
         }
     }
 
+    fn relay(&'static self, client: &Channel, request: Request) -> std::io::Result<()> {
+        let _answering = self.control.answering.read();
+        client.send(&self.perform(request))
+    }
+
     fn perform(&'static self, request: Request) -> Answer {
         match request {
-            Request::Start => {
+            Request::Start | Request::Resume { .. } => {
                 self.monitor().sync().map_err(|error| error.to_string())?;
                 self.open_inputs().map_err(|error| format!("cannot read its input: {error}"))?;
             }
-            Request::Kill { signal: libc::SIGKILL, .. } => {
+            Request::Kill { signal: libc::SIGKILL, .. } | Request::Discard => {
                 let _ = thread::Builder::new().spawn(|| self.exit_when_stuck());
             }
             _ => {}
         }
         // A process can exit so soon after these that its exit overtakes the answer.
-        let may_end_it = matches!(request, Request::Start | Request::Kill { .. });
+        let may_end_it = matches!(
+            request,
+            Request::Start | Request::Kill { .. } | Request::Resume { .. } | Request::Discard
+        );
         let not_running = || Err(pvisor_protocol::NOT_RUNNING.to_owned());
 
         let number = self.control.next_number.fetch_add(1, Ordering::Relaxed);

@@ -13,7 +13,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
 use crate::error::Context;
-use crate::{Error, Result, oci, state, sys};
+use crate::{Error, Result, oci, process, state, sys};
 
 /// Each costs a thread or two, on both sides.
 const MAX_PRESERVED: u32 = 256;
@@ -75,6 +75,36 @@ impl HostStdio {
             guest.descriptors.push(host.inherit(number)?);
         }
         Ok((host, guest))
+    }
+
+    /// Suits streams that were opened for `now` to a restored process that has `then`. What it
+    /// reads or writes and we lack is `/dev/null`.
+    pub fn refit(&mut self, now: &[Descriptor], then: &[Descriptor]) -> Result<()> {
+        let has_terminal = |all: &[Descriptor]| all.contains(&Descriptor::Terminal);
+        if has_terminal(now) != has_terminal(then) {
+            let problem =
+                format!("it was {} at the checkpoint, and must stay so", has_terminal(then));
+            return Err(Error::invalid("process.terminal", problem));
+        }
+        let stdout = self.outputs.iter().find(|(id, _)| *id == 1).map(|(_, fd)| fd.try_clone());
+        if let Some(copy) = stdout.filter(|_| now.get(2) == Some(&Descriptor::Stdout)) {
+            self.outputs.push((2, copy.cannot("copy stdout")?));
+        }
+        for (ends, own) in
+            [(&mut self.inputs, Descriptor::Input), (&mut self.outputs, Descriptor::Output)]
+        {
+            let is = |id: u16, kinds: &[Descriptor]| {
+                then.get(usize::from(id)).is_some_and(|kind| kinds.contains(kind))
+            };
+            ends.retain(|(id, _)| is(*id, &[own, Descriptor::Duplex, Descriptor::Terminal]));
+            for id in (0..3 + MAX_PRESERVED as u16).filter(|&id| is(id, &[own, Descriptor::Duplex]))
+            {
+                if ends.iter().all(|(other, _)| *other != id) {
+                    ends.push((id, process::open_null().cannot("open /dev/null")?.into()));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The guest's terminal does the line editing and echoing, so ours is raw.

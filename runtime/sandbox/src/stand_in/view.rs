@@ -43,6 +43,8 @@ pub struct View {
     read_only: bool,
     /// The index of a mount, and what to export for it.
     exports: Vec<(usize, OwnedFd, ExportKind)>,
+    /// For a restore: the name that the guest knows each mount's export by, if it has one.
+    known_names: Option<Vec<Option<String>>>,
     /// Empty tmpfs mounts where the guest has file systems of its own. They end up read-only, so
     /// that a file copied there is an error and is not lost.
     placeholders: Vec<OwnedFd>,
@@ -51,7 +53,7 @@ pub struct View {
 
 impl View {
     /// Builds the view over the rootfs, in a new mount namespace.
-    pub fn build(plan: &Plan) -> Result<Self> {
+    pub fn build(plan: &Plan, known_names: Option<Vec<Option<String>>>) -> Result<Self> {
         sys::unshare(UnshareFlags::NEWNS).cannot("create a mount namespace")?;
         mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
             .cannot("keep the view's mounts from the host")?;
@@ -73,7 +75,14 @@ impl View {
             owner,
         };
         let (exports, placeholders, placements) = Default::default();
-        let mut view = Self { root, read_only: plan.read_only, exports, placeholders, placements };
+        let mut view = Self {
+            root,
+            read_only: plan.read_only,
+            exports,
+            known_names,
+            placeholders,
+            placements,
+        };
         for mount in &plan.mounts {
             view.add(mount)?;
         }
@@ -135,7 +144,11 @@ impl View {
         if self.placeholders.iter().any(|placeholder| device(placeholder) == device(&target.fd)) {
             return Ok(());
         }
-        if mount.is_kind("tmpfs") && mount.has("tmpcopyup") && !target.is_empty()? {
+        let is_copied = match &self.known_names {
+            Some(names) => names[self.placements.len()].is_some(),
+            None => mount.is_kind("tmpfs") && mount.has("tmpcopyup") && !target.is_empty()?,
+        };
+        if is_copied {
             let kind = ExportKind::Volume { read_only: true, manner: None };
             self.exports.push((self.placements.len(), copy_tree(&target.fd, "", true)?, kind));
         }
@@ -162,8 +175,12 @@ impl View {
         let rootfs = copy_tree(&self.root.dir, "", true).cannot("copy the view")?;
         monitor.export(name.to_owned(), rootfs.as_fd(), ExportKind::Rootfs)?;
         for (index, root, kind) in self.exports.drain(..) {
+            let name = match &self.known_names {
+                Some(names) => names[index].clone(),
+                None => Some(format!("{name}.{index}")),
+            };
             self.placements[index].export =
-                Some(monitor.export(format!("{name}.{index}"), root.as_fd(), kind)?);
+                name.map(|name| monitor.export(name, root.as_fd(), kind)).transpose()?;
         }
         // `podman cp` and `podman top` need it. A rootless engine may not be allowed one.
         let proc = self

@@ -166,7 +166,7 @@ fn chain(settings: &str, links: usize) {
     shell.ask("echo unlinked >/gone; exec 3</gone; rm /gone; (while :; do usleep 50000; done) &");
     let mut wanted = String::new();
     for link in 0..links {
-        shell.ask(&format!("links=$links{link}; head -c 500000 /dev/urandom >/dev/shm/{link}"));
+        shell.ask(&format!("links=${{links}}{link}; head -c 500000 /dev/urandom >/dev/shm/{link}"));
         let sums = shell.ask("md5sum /dev/shm/*");
         let directory = ["even", "odd"][link % 2];
         shell.checkpoint(directory);

@@ -1,0 +1,111 @@
+//! What a VM is made from.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pvisor_protocol::{PRIVATE_FS, SHARED_FS};
+use pvisor_vmm::Engine;
+
+use super::Shape;
+use super::exports::Exports;
+use super::sleep::store_warning;
+use crate::oci::Resources;
+use crate::settings::{OffloadSettings, Settings};
+use crate::snapshot::{Checkpoint, Template};
+use crate::{Error, Result, log};
+
+pub struct Blueprint {
+    pub engine: Engine,
+    pub kernel: PathBuf,
+    pub guest_init: &'static [u8],
+    pub shape: Shape,
+    pub boot_timeout: Duration,
+    pub offload: OffloadSettings,
+    /// The VM's name in its sharing group.
+    pub member: String,
+    pub(super) source: Source,
+}
+
+pub(super) enum Source {
+    Kernel,
+    Template(Box<Template>),
+    Checkpoint(Box<Checkpoint>),
+}
+
+impl Blueprint {
+    /// A VM that boots, for `resources` under a cgroup whose memory limit is `ceiling`.
+    pub fn new(
+        settings: &Settings,
+        guest_init: &'static [u8],
+        resources: &Resources,
+        ceiling: Option<u64>,
+        member: String,
+    ) -> Result<Self> {
+        let engine = settings.engine()?;
+        let shape = resources.shape(settings, !matches!(engine, Engine::Kvm), ceiling);
+        if shape.emulated && settings.offload.shared_backing {
+            let reason = "the emulated engine's memory is QEMU's too, and cannot be remapped";
+            return Err(Error::unsupported("shared_backing", reason, "turn it off, or use KVM"));
+        }
+        let kernel = settings.kernel()?;
+        Ok(Self { engine, kernel, guest_init, ..Self::of(settings, shape, Source::Kernel, member) })
+    }
+
+    pub fn of_checkpoint(settings: &Settings, checkpoint: Checkpoint, member: String) -> Self {
+        Self::of(
+            settings,
+            checkpoint.inventory.shape,
+            Source::Checkpoint(checkpoint.into()),
+            member,
+        )
+    }
+
+    fn of(settings: &Settings, shape: Shape, source: Source, member: String) -> Self {
+        let (boot_timeout, offload) = (settings.boot_timeout, settings.offload.clone());
+        offload
+            .after
+            .and_then(|_| store_warning(&offload.store_dir))
+            .into_iter()
+            .for_each(log::warn);
+        let (engine, kernel) = (Engine::Kvm, PathBuf::new());
+        Self { engine, kernel, guest_init: &[], shape, boot_timeout, offload, member, source }
+    }
+
+    /// The same VM from a template, where there can be one. It forks if that has to be made.
+    pub fn with_template(mut self, settings: &Settings) -> Self {
+        if settings.templates && !self.shape.emulated {
+            match Template::obtain(&settings.template_dir, &self) {
+                Ok(template) => self.source = Source::Template(template.into()),
+                Err(error) => log::warn(format_args!(
+                    "booting without a template (see `template_dir` and `templates`): {error}"
+                )),
+            }
+        }
+        self
+    }
+
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
+        match &self.source {
+            Source::Kernel => Vec::new(),
+            Source::Template(template) => vec![template.memory.as_raw_fd()],
+            Source::Checkpoint(saved) => vec![saved.memory.as_raw_fd(), saved.files.as_raw_fd()],
+        }
+    }
+
+    pub(super) fn config(&self, exports: &Exports) -> pvisor_vmm::Config {
+        pvisor_vmm::Config {
+            engine: self.engine.clone(),
+            kernel: self.kernel.clone(),
+            init: self.guest_init,
+            vcpus: self.shape.vcpus,
+            memory: self.shape.boot_memory,
+            max_memory: self.shape.max_memory,
+            filesystems: vec![
+                (PRIVATE_FS.0.into(), exports.private.clone()),
+                (SHARED_FS.0.into(), exports.shared.clone()),
+            ],
+            kernel_args: String::new(),
+        }
+    }
+}
