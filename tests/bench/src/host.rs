@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::agents::AgentOptions;
 use crate::files::Stage;
 use crate::oci::{Container, Runtime};
 use crate::process::{Process, output_of};
@@ -31,6 +32,9 @@ pub struct Host {
     /// Present if QEMU must emulate, as pvisor does.
     pub emulator: Option<Emulator>,
     pub stage: Stage,
+    pub agents: AgentOptions,
+    /// The directory of the report.
+    pub out: PathBuf,
     pub kernel: PathBuf,
     pub rootfs: PathBuf,
     pub vcpus: u32,
@@ -65,9 +69,10 @@ impl Host {
             let config = directory.path().join(format!("{mib}.toml"));
             let settings = format!(
                 "kernel = {}\nvcpus = {vcpus}\nmemory = \"{mib}MiB\"\n\
-                 allow_emulation = {allow_emulation}\ntemplate_dir = {}\n",
+                 allow_emulation = {allow_emulation}\ntemplate_dir = {}\nstore_dir = {}\n",
                 serde_json::to_string(&kernel)?,
-                serde_json::to_string(&directory.path().join("templates"))?
+                serde_json::to_string(&directory.path().join("templates"))?,
+                serde_json::to_string(&directory.path().join("stores"))?
             );
             fs::write(&config, settings)?;
             anyhow::Ok(Runtime::pvisor(pvisor.clone(), config))
@@ -86,6 +91,8 @@ impl Host {
             emulator: emulated.then(Emulator::calibrate),
             engine,
             stage: Stage::new(options.files.clone()),
+            agents: options.agents.clone(),
+            out: options.out.clone(),
             kernel,
             rootfs,
             vcpus,

@@ -1,5 +1,6 @@
 //! The harness behind `make bench`. See docs/testing.md.
 
+mod agents;
 mod benchmarks;
 mod chart;
 mod files;
@@ -25,6 +26,7 @@ use anyhow::Result;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
+use crate::agents::AgentOptions;
 use crate::chart::Chart;
 use crate::files::FileOptions;
 use crate::host::Host;
@@ -57,9 +59,9 @@ pub struct Options {
     /// Measured rounds; an interval takes at least 6 [default: each benchmark's own]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// Rounds that run first and are not measured
-    #[arg(long, default_value_t = 1)]
-    warm_up: u32,
+    /// Rounds that run first and are not measured [default: 1, or 0 for the offload benchmarks]
+    #[arg(long)]
+    warm_up: Option<u32>,
     /// Run only these peers
     #[arg(long, value_delimiter = ',')]
     peers: Vec<String>,
@@ -77,6 +79,8 @@ pub struct Options {
     counters: bool,
     #[command(flatten)]
     files: FileOptions,
+    #[command(flatten)]
+    agents: AgentOptions,
 }
 
 fn main() -> Result<ExitCode> {
@@ -99,7 +103,9 @@ fn main() -> Result<ExitCode> {
         let mut peers = (benchmark.peers)(&host);
         peers.retain(|p| options.peers.is_empty() || options.peers.iter().any(|n| n == p.name));
         let rounds = options.rounds.unwrap_or(benchmark.rounds);
-        let runs = harness::interleave(benchmark.name, peers, options.warm_up, rounds);
+        let is_long = benchmarks::LONG.contains(&benchmark.name);
+        let warm_up = options.warm_up.unwrap_or(u32::from(!is_long));
+        let runs = harness::interleave(benchmark.name, peers, warm_up, rounds);
         match report.add(benchmark, runs) {
             outcome if options.counters => println!("{outcome:#}"),
             outcome => println!("{outcome}"),

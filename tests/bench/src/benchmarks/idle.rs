@@ -5,6 +5,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
+use crate::agents::numbers;
 use crate::harness::{Benchmark, Bound, Peer, Reading, Target, Versus};
 use crate::host::Host;
 use crate::oci::{Container, Runtime};
@@ -74,10 +75,6 @@ struct Use {
 
 impl Use {
     fn parse(meminfo: &str, zoneinfo: &str) -> Option<Self> {
-        fn numbers(text: &str, label: &str) -> impl Iterator<Item = i64> {
-            let rests = text.lines().filter_map(move |line| line.trim_start().strip_prefix(label));
-            rests.filter_map(|rest| rest.split_whitespace().next()?.parse().ok())
-        }
         let field = |label| numbers(meminfo, label).next();
         // Each CPU keeps free pages that meminfo leaves out, up to hundreds of MiB.
         let kept_by_cpus = numbers(zoneinfo, "count:").sum::<i64>() * 4;

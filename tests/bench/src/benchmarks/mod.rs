@@ -1,12 +1,15 @@
 //! One file per benchmark. A new one is added to `ALL`, and its guest side to `WORKLOADS`.
 
 mod checkpoint;
+mod density;
 mod exec;
 mod files;
 mod idle;
 mod memory;
 mod network;
+mod offload;
 mod pod;
+mod replay;
 mod start;
 mod stdout;
 
@@ -26,6 +29,13 @@ pub const ALL: &[Benchmark] = &[
     files::SEVEN_TOOLS,
     files::REPAIR,
     files::GENERAL,
+    offload::BENCHMARK,
+    replay::BENCHMARK,
+    density::BENCHMARK,
 ];
+
+/// Those whose rounds take too long to spend one on warming up.
+pub const LONG: [&str; 3] =
+    [offload::BENCHMARK.name, replay::BENCHMARK.name, density::BENCHMARK.name];
 
 pub const WORKLOADS: &[Workload] = &[stdout::WRITER, network::SERVER];

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 
 pub use self::session::Session;
-pub use self::stage::Stage;
+pub use self::stage::{Overlay, Stage};
 use crate::harness::SUBJECT;
 
 #[derive(Args, Clone)]
