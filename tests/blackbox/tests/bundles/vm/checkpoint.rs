@@ -1,5 +1,4 @@
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
@@ -32,21 +31,9 @@ impl Shell {
         None
     }
 
-    /// Has the shell run `script`, and returns what that printed. Unlike an exec, this does not
-    /// set the guest's clock.
     #[track_caller]
     fn ask(&self, script: &str) -> String {
-        const END: &str = "-end-\n";
-        let start = self.bundle.read("out").len();
-        let mut input =
-            File::options().read(true).write(true).open(self.bundle.path("in")).unwrap();
-        write!(input, "{script}\necho {END}").unwrap();
-        let answer = || self.bundle.read("out").split_off(start);
-        // A failure shows what has come instead.
-        eventually(END, || {
-            Some(answer()).filter(|text| !text.ends_with(END)).unwrap_or(END.into())
-        });
-        answer().trim_end_matches(END).trim_end().to_owned()
+        super::ask(&self.bundle, script)
     }
 
     /// Takes a checkpoint, which ends the container.

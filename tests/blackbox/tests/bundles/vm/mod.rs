@@ -4,11 +4,15 @@ mod checkpoint;
 mod faults;
 mod host;
 mod isolation;
+mod offload;
+mod offload_endurance;
 mod refusals;
+mod shared_backing;
 mod sharing;
+mod sleeper;
 mod templates;
 
-use pvisor_blackbox::{Bundle, Outcome, finish};
+use pvisor_blackbox::{Bundle, Outcome, eventually, finish};
 
 /// Writes the suite's settings to the bundle's `settings.toml`, with those in `changed` replaced.
 fn write_settings(bundle: &Bundle, changed: &str) {
@@ -27,6 +31,26 @@ fn call_with_settings(bundle: &Bundle, changed: &str, args: &[&str]) -> Outcome 
 
 fn inspect(bundle: &Bundle) -> serde_json::Value {
     bundle.call(&["inspect", "--json", "ID"]).json()
+}
+
+/// Gives `script` to a container whose shell reads the FIFO `in` and writes the file `out`.
+fn tell(bundle: &Bundle, script: &str) {
+    use std::io::Write;
+    let input = std::fs::File::options().read(true).write(true).open(bundle.path("in"));
+    input.unwrap().write_all(format!("{script}\n").as_bytes()).unwrap();
+}
+
+/// Has such a shell run `script`, and returns what that printed. Unlike an exec, this does not
+/// set the guest's clock.
+#[track_caller]
+fn ask(bundle: &Bundle, script: &str) -> String {
+    const END: &str = "-end-\n";
+    let start = bundle.read("out").len();
+    tell(bundle, &format!("{script}\necho {}", END.trim_end()));
+    let answer = || bundle.read("out").split_off(start);
+    // A failure shows what has come instead.
+    eventually(END, || Some(answer()).filter(|text| !text.ends_with(END)).unwrap_or(END.into()));
+    answer().trim_end_matches(END).trim_end().to_owned()
 }
 
 /// The host's clock, as `date +%s` prints it.
