@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use pvisor_protocol::{PRIVATE_FS, SHARED_FS};
 use rustix::mount::{MountFlags, mount, mount_move};
 
-use crate::cgroup;
+use crate::{cgroup, devices};
 
 const SETTINGS: &[(&str, &str)] = &[
     // Keepers inherit this: running out of memory must cost a workload, never its supervisor.
@@ -39,7 +39,16 @@ pub fn prepare() -> Result<()> {
     for (path, value) in SETTINGS {
         fs::write(path, value).with_context(|| format!("write {path}"))?;
     }
-    cgroup::enable_controllers()
+    cgroup::enable_controllers()?;
+    prime_kernel().context("make the first cgroup")
+}
+
+/// The first cgroup and the first device rule make Linux patch its own code, in its allocators too.
+/// Done here, that is part of a template, whose guests then go on sharing those pages.
+fn prime_kernel() -> Result<()> {
+    let first = cgroup::Cgroup::at("primer");
+    first.create()?;
+    Ok(devices::restrict(first.path(), &[])?)
 }
 
 /// `pivot_root`, which every container needs, does not work on the initramfs itself.
