@@ -21,9 +21,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::evict::Draft;
 use crate::chunk::Chunk;
+use crate::mapping::Mapping;
 use crate::store::Store;
 use crate::uffd::Uffd;
-use crate::{Error, GuestRam, Pool, lock};
+use crate::{Error, GuestRam, PAGE_SIZE, Pool, lock};
 
 /// What offload has done for one guest. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -101,6 +102,11 @@ impl Pager {
         let thread =
             core.uffd.is_some().then(|| serve(core.clone())).transpose().map_err(failed())?;
         Ok(Self { core, pool, thread })
+    }
+
+    /// Whether this process may use userfaultfd, without which no pager is lazy.
+    pub fn check_lazy() -> std::io::Result<()> {
+        Uffd::open(&Mapping::new(PAGE_SIZE, None)?).map(drop)
     }
 
     /// Whether the guest can run while its memory is out.

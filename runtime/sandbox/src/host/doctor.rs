@@ -75,6 +75,9 @@ pub fn diagnose(profile: Option<&str>) -> Diagnosis {
     checks.push(check("cgroups", Verdict::Warning, cgroups));
     checks.push(check("network", Verdict::Warning, tun()));
     checks.push(check("inotify", Verdict::Warning, inotify()));
+    if engine == Some("kvm") {
+        checks.push(check("offload", Verdict::Warning, userfaultfd()));
+    }
     for engine in Engine::installed() {
         checks.push(check(engine.name(), Verdict::Warning, registration(engine)));
     }
@@ -115,6 +118,16 @@ fn tun() -> Result<String, String> {
         Ok(_) => Ok("/dev/net/tun can be opened".into()),
         Err(error) => Err(format!(
             "/dev/net/tun: {}, so only the networks `none` and `host` work; load the tun module and give the device mode 0666",
+            pvisor_protocol::describe(&error)
+        )),
+    }
+}
+
+fn userfaultfd() -> Result<String, String> {
+    match pvisor_memory::Pager::check_lazy() {
+        Ok(()) => Ok("userfaultfd is allowed, so pages return as they are needed".into()),
+        Err(error) => Err(format!(
+            "/dev/userfaultfd: {}, so any timer or packet brings all of an offloaded guest back; give the device to the group kvm with mode 0660",
             pvisor_protocol::describe(&error)
         )),
     }
