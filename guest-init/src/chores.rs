@@ -12,8 +12,9 @@ use crate::cgroup::Cgroup;
 use crate::report::explain;
 use crate::sys;
 
-/// The functions of the timers that only the kernel's own housekeeping waits for.
-const HOUSEKEEPING: [&str; 5] = ["tick_", "sched_", "dl_", "inactive_task_timer", "hrtick"];
+/// The functions of the timers that only the kernel's own housekeeping waits for. That of a
+/// CPU quota is not among them: it is the one sign of processes that are throttled.
+const HOUSEKEEPING: [&str; 5] = ["tick_", "sched_rt_", "dl_", "inactive_task_timer", "hrtick"];
 
 pub fn serve(host: &Channel) {
     if let Ok(chore) = host.recv() {

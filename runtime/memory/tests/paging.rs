@@ -220,3 +220,20 @@ fn identical_pages_are_shared_until_written_and_the_pool_goes_with_its_last_memb
     Pool::leave(&dir, "b").unwrap();
     assert!(!dir.exists());
 }
+
+#[test]
+fn a_checkpoints_memory_of_format_1_opens_whole() {
+    let open =
+        |name| File::open(format!("{}/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let ram = GuestRam::anonymous(RANGES).unwrap();
+    ram.load(&open("memory-1.img"), &ciborium::from_reader(open("index-1.cbor")).unwrap()).unwrap();
+    let mut found = vec![0u8; PAGE_SIZE as usize];
+    for page in 0..PAGES {
+        ram.slice(page * PAGE_SIZE, PAGE_SIZE).unwrap().copy_to(&mut found);
+        let wanted = [0, 1, 5, 40, 2047].contains(&page).then(|| format!("page {page}"));
+        assert_eq!(
+            String::from_utf8_lossy(&found).trim_end_matches('\0'),
+            wanted.unwrap_or_default()
+        );
+    }
+}

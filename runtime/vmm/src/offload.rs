@@ -19,11 +19,13 @@ pub struct Offload {
 }
 
 impl Offload {
-    /// Bytes are about to go to a vsock port of the guest.
-    pub fn note_input(&self, port: u32) {
+    /// A packet is about to go to a vsock port of the guest.
+    pub fn note_input(&self, port: u32, rouses: bool) {
         if let Some((pager, _)) = self.pager.get().filter(|(_, quiet)| port != *quiet) {
             self.inputs.fetch_add(1, SeqCst);
-            pager.rouse();
+            if rouses {
+                pager.rouse();
+            }
         }
     }
 }

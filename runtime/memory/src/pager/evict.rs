@@ -122,8 +122,8 @@ impl Core {
             .map_err(Error::during("map the sharing group's pool"))
     }
 
-    /// Drops from RAM all that the store has. A failure leaves every absent page missing, and
-    /// either all of them watched or none.
+    /// Drops from RAM all that the store has. After a failure nothing is watched, so the absent
+    /// pages can simply be written back.
     fn release(&self, copied: Vec<Range<u64>>) -> std::io::Result<()> {
         let (ram, all) = (&self.ram, self.ram.mapping.all());
         let Elsewhere { extents, store } = &mut *ram.elsewhere();
@@ -138,22 +138,22 @@ impl Core {
             ram.mapping.conceal()?;
             // A template's pages cost nothing, and would have to be mapped again.
             let kept = extents.within(all.clone()).filter(|(_, of)| *of == Source::Template);
-            for span in between(all.clone(), kept.map(|(span, _)| span)) {
-                ram.release(span.clone())?;
-                store.set_absent(span);
-            }
+            let leaving = between(all.clone(), kept.map(|(span, _)| span));
+            leaving.iter().for_each(|span| store.set_absent(span.clone()));
             store.age();
 
-            let Some(uffd) = &self.uffd else { return Ok(()) };
-            let mut spans = Vec::new();
-            for start in
-                store.absent_chunks(all.clone()).map(|start| start - start % HUGE_PAGE_SIZE)
-            {
-                watched.insert(start);
-                push_run(&mut spans, start..start + HUGE_PAGE_SIZE);
+            // Watched first: a kernel thread of KVM's may still be asking for a page.
+            if let Some(uffd) = &self.uffd {
+                let mut spans = Vec::new();
+                for start in store.absent_chunks(all.clone()) {
+                    let huge = start - start % HUGE_PAGE_SIZE;
+                    watched.insert(huge);
+                    push_run(&mut spans, huge..huge + HUGE_PAGE_SIZE);
+                }
+                let mut gaps = spans.into_iter().flat_map(|span| extents.gaps(span));
+                gaps.try_for_each(|gap| uffd.register(gap))?;
             }
-            let mut gaps = spans.into_iter().flat_map(|span| extents.gaps(span));
-            Ok(gaps.try_for_each(|gap| uffd.register(gap))?)
+            leaving.into_iter().try_for_each(|span| ram.release(span))
         };
         release().inspect_err(|_| {
             watched.clear();

@@ -32,20 +32,18 @@ fn guest_time(vm: &Vm) -> Duration {
 struct Mark {
     at: Instant,
     used: Duration,
-    visits: Option<u64>,
+    is_visited: bool,
 }
 
 impl Mark {
     fn now(vm: &Vm, sleeper: &Sleeper) -> Self {
-        Self { at: Instant::now(), used: guest_time(vm), visits: sleeper.visits() }
+        Self { at: Instant::now(), used: guest_time(vm), is_visited: sleeper.visits().is_none() }
     }
 
-    /// Whether the guest has had no visit up to `now`, and has used at most its share of `window`.
+    /// Whether the guest is left alone `now`, and has used at most its share of `window`.
     fn holds(&self, now: &Self, window: Duration, slack: Duration) -> bool {
         let allowed = window.max(now.at - self.at).mul_f64(IDLE_SHARE) + slack;
-        now.visits.is_some()
-            && now.visits == self.visits
-            && now.used.saturating_sub(self.used) <= allowed
+        !now.is_visited && now.used.saturating_sub(self.used) <= allowed
     }
 }
 
@@ -88,7 +86,7 @@ pub fn watch(vm: &Vm, sleeper: &Sleeper, exports: &Exports, after: Duration) -> 
         // The first question comes once the guest has done its own part.
         let (since, was_needed) = (std::cell::OnceCell::new(), std::cell::Cell::new(false));
         let go_on = || {
-            let since = since.get_or_init(|| Mark { visits: now.visits, ..Mark::now(vm, sleeper) });
+            let since = since.get_or_init(|| Mark::now(vm, sleeper));
             was_needed.set(was_needed.get() || !since.holds(&Mark::now(vm, sleeper), after, SLACK));
             !was_needed.get()
         };

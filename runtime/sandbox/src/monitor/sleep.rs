@@ -21,6 +21,8 @@ use crate::sys;
 /// A guest that is kept still tells us of its processes' timers, but not of the kernel's own, such
 /// as TCP's. So it is woken after this long at most.
 const LONGEST_STILL: Duration = Duration::from_secs(300);
+/// Longer than the flurry of faults that follows an offload.
+const SHORTEST_LOOK: Duration = Duration::from_secs(2);
 
 pub struct Sleeper {
     pub settings: OffloadSettings,
@@ -33,6 +35,8 @@ pub struct Sleeper {
     /// What is reported of a sleeping guest, which asking would wake.
     figures: Mutex<BTreeMap<String, BTreeMap<String, String>>>,
     file_counters: Mutex<Option<serde_json::Value>>,
+    /// When a guest that runs without its memory was last looked at, and our CPU time then.
+    last_look: Mutex<Option<(Instant, Duration)>>,
 }
 
 /// A client's need for the guest or its file servers. While it lasts, the guest is not kept still.
@@ -48,18 +52,22 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn cpu_time() -> Duration {
+    sys::cpu_time(std::process::id()).unwrap_or_default()
+}
+
 pub fn store_warning(dir: &Path) -> Option<String> {
     const RAMFS_MAGIC: i64 = 0x8584_58f6;
     let kind = dir.ancestors().find_map(|dir| rustix::fs::statfs(dir).ok())?.f_type;
     [libc::TMPFS_MAGIC, RAMFS_MAGIC].contains(&kind).then(|| {
-        format!("the page store in {dir:?} is on tmpfs, so offload frees little; set `store_dir` to a disk")
+        format!("the page store in {dir:?} is on tmpfs, so offload frees little, and the store counts against the memory limit; set `store_dir` to a disk")
     })
 }
 
 impl Sleeper {
     pub fn new(settings: OffloadSettings, member: String) -> Self {
-        let (turn, begun, ended, figures, file_counters) = Default::default();
-        Self { settings, member, turn, begun, ended, figures, file_counters }
+        let (turn, begun, ended, figures, file_counters, last_look) = Default::default();
+        Self { settings, member, turn, begun, ended, figures, file_counters, last_look }
     }
 
     pub fn visit(&self, vm: &Vm) -> Visit<'_> {
@@ -83,7 +91,19 @@ impl Sleeper {
         lock(&self.turn)
     }
 
+    /// A guest can compute on so few pages that no burst of faults shows that it has woken.
+    pub fn notice_work(&self, vm: &Vm) {
+        let look = &mut *lock(&self.last_look);
+        if let Some((since, used)) = look.filter(|(since, _)| since.elapsed() >= SHORTEST_LOOK) {
+            *look = Some((Instant::now(), cpu_time()));
+            if cpu_time() - used > (since.elapsed() / 4).max(SHORTEST_LOOK / 2) {
+                vm.pager().into_iter().for_each(Pager::rouse);
+            }
+        }
+    }
+
     pub fn last_figures(&self, vm: &Vm, container: &str) -> Option<BTreeMap<String, String>> {
+        self.notice_work(vm);
         vm.pager().filter(|pager| pager.is_asleep())?;
         lock(&self.figures).get(container).cloned()
     }
@@ -143,6 +163,7 @@ impl Sleeper {
         let time_to_wake = began.elapsed().max(last_wake);
 
         let (inputs, surveyed, is_lazy) = (vm.inputs(), Instant::now(), pager.is_lazy());
+        let visits = self.visits();
         let cgroup_files = CGROUP_FILES.map(String::from).into();
         let survey = deadline.ask(vm, &Chore::Survey { cgroup_files, timers: !is_lazy })?;
         *lock(&self.figures) = survey.cgroups;
@@ -152,11 +173,12 @@ impl Sleeper {
         let barrier = deadline.barrier(vm)?;
         pager.evict(draft, &|| deadline.is_ahead()).map_err(explain)?;
         if is_lazy {
+            *lock(&self.last_look) = Some((Instant::now(), cpu_time()));
             return Ok(());
         }
 
         asleep();
-        if vm.inputs() == inputs && self.visits().is_some() {
+        if vm.inputs() == inputs && visits.is_some() && self.visits() == visits {
             let idle_for =
                 survey.idle_for.map(|time| time.saturating_sub(time_to_wake + surveyed.elapsed()));
             let _ = barrier.await_input(idle_for.unwrap_or(LONGEST_STILL).min(LONGEST_STILL));

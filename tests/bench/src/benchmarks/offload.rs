@@ -47,6 +47,7 @@ fn measure(host: &Host) -> Result<Vec<Reading>> {
     sandbox.offload()?;
     let (offload, stored) = (started.elapsed(), sandbox.figure("stored")?);
     let (memory, first) = wait_and_run(&mut agent)?;
+    let (faults, back) = (sandbox.figure("page_faults")?, sandbox.figure("resident")?);
     // Only now is there a working set to prefetch.
     sandbox.offload()?;
     let (later_memory, second) = wait_and_run(&mut agent)?;
@@ -61,6 +62,8 @@ fn measure(host: &Host) -> Result<Vec<Reading>> {
         Reading::time("first offload", offload),
         Reading::time("command, awake", awake),
         Reading::time("command after the first wake", first),
+        Reading::new("page faults until then", faults as f64, ""),
+        Reading::size("guest memory in use then", back),
         Reading::time("command after the second wake", second),
         Reading::new(SLOWDOWN, first.div_duration_f64(awake), "x"),
         Reading::new("command after the second wake / awake", second.div_duration_f64(awake), "x"),

@@ -213,10 +213,12 @@ impl Vsock {
                 && let Some(connection) = self.connections.get_mut(&token)
             {
                 connection.listed = false;
+                // Credit is an answer to the guest's own output, and not worth a prefetch.
+                let rouses = connection.owed() != Some(op::CREDIT_UPDATE);
+                self.offload.note_input(connection.state.ports.guest, rouses);
                 if let Some(operation) = connection.owed() {
                     give(ring, ram, &chains[0], &connection.send(operation, 0))?;
                 } else {
-                    self.offload.note_input(connection.state.ports.guest);
                     give_data(connection, ring, ram, &mut chains)?;
                 }
                 if connection.is_closed_by_host() {
