@@ -42,6 +42,10 @@ pub trait Machine: Send + Sync {
     /// Opens a directory that the guest sees at `path` below the root of the shared file system.
     fn shared_directory(&self, path: &Path) -> io::Result<OwnedFd>;
     fn warn(&self, message: &str);
+    /// Whether the guest has had another host, whose mirrors it asks for again at its first layout.
+    fn is_restored(&self) -> bool {
+        false
+    }
 }
 
 /// The host's side of a container's network.

@@ -54,7 +54,7 @@ impl Links {
             taps: BTreeMap::new(),
             settings: None,
             guest_ports: BTreeSet::new(),
-            layout: Some(Layout::default()),
+            layout: (!session.machine.is_restored()).then(Layout::default),
             addresses: Vec::new(),
             relays_everywhere: false,
         })

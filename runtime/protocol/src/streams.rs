@@ -48,6 +48,8 @@ struct Sink {
     duplex: bool,
     queue: Vec<u8>,
     unacknowledged: usize,
+    /// Bytes that have arrived and are not written yet.
+    unwritten: usize,
     ended: bool,
     finished: bool,
 }
@@ -120,6 +122,7 @@ impl Streams {
                     return if rejoined { Ok(()) } else { Err(unknown(id)) };
                 };
                 sink.unacknowledged += bytes.len();
+                sink.unwritten += bytes.len();
                 if sink.unacknowledged > WINDOW && !rejoined {
                     return Err(invalid(format!("stream {id} overran its {WINDOW}-byte window")));
                 }
@@ -151,6 +154,14 @@ impl Streams {
         let mut state = self.lock();
         state.held = true;
         let waited = self.changed.wait_timeout_while(state, limit, |state| state.busy > 0);
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+
+    /// While the sources are held: whether all that has arrived gets written within `limit`.
+    pub fn drain(&self, limit: Duration) -> bool {
+        let behind =
+            |state: &mut State| state.sinks.values().any(|s| s.unwritten > 0 && !s.finished);
+        let waited = self.changed.wait_timeout_while(self.lock(), limit, behind);
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
@@ -275,6 +286,12 @@ impl Streams {
                 let _ = (self.send)(StreamEvent::Refused(id));
                 break;
             }
+            let mut state = self.lock();
+            state.sinks.entry(id).and_modify(|sink| sink.unwritten -= bytes.len());
+            if state.held {
+                self.changed.notify_all();
+            }
+            drop(state);
             taken += bytes.len();
             if taken >= WINDOW / 2 {
                 self.lock().sinks.entry(id).and_modify(|sink| sink.unacknowledged -= taken);

@@ -46,15 +46,13 @@ impl Container {
 
         // If this command dies, the stand-in sees the connection close and resumes the container.
         let stand_in = self.dir.connect(STAND_IN_SOCKET).map_err(|_| self.not_running())?;
-        let suspend = Command::Suspend { paused: status == Status::Paused };
+        let suspend =
+            Command::Suspend { paused: status == Status::Paused, may_discard: !leave_running };
         let saved =
             self.converse(&stand_in, PATIENCE, "suspend the container", &suspend).and_then(|_| {
                 let (guest_name, tag) = (record.guest_name.clone(), draft.tag.clone());
-                monitor.save(
-                    SavedContainer { guest_name, wiring, tag },
-                    &draft,
-                    settings.offload.timeout,
-                )?;
+                let container = SavedContainer { guest_name, wiring, tag };
+                draft.fill(|pipes| monitor.save(container, pipes, settings.offload.timeout))?;
                 // One that was killed meanwhile may have been saved half dead.
                 self.require_alive()?;
                 draft.commit()

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use pvisor_protocol::{Channel, Namespace, Open, ProcessPlan, Request, run_hooks};
+use pvisor_protocol::{Channel, Namespace, Open, ProcessPlan, run_hooks};
 
 use super::launch::{self, await_report, report};
 use super::restore::Restoration;
@@ -234,9 +234,7 @@ impl Creation<'_> {
         record.phase = Status::Created;
         dir.save(record)?;
         stand_in.send(&()).cannot("hand over to the stand-in")?;
-        let apply =
-            |limits| self.container.ask("apply the limits", Request::Limit(limits)).map(drop);
-        new_limits.map_or(Ok(()), apply)
+        new_limits.map_or(Ok(()), |limits| self.container.limit_restored(limits))
     }
 
     fn launch(&mut self, stdio: HostStdio, for_shim: bool) -> Result<Lines> {

@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use pvisor_protocol::{Limits, Request};
+
+use super::Container;
 use crate::monitor::Blueprint;
 use crate::plan::Plan;
 use crate::plan::mounts::Origin;
@@ -40,6 +43,21 @@ impl Restoration {
         let restoration =
             Self { guest_name: container.guest_name, wiring: container.wiring, export_names, ram };
         Ok((Blueprint::of_checkpoint(settings, checkpoint, member), restoration))
+    }
+}
+
+impl Container {
+    /// The bundle's limits replace the checkpoint's, unless that would kill its processes.
+    pub(super) fn limit_restored(&self, limits: Limits) -> Result<()> {
+        if let Some(limit) = self.record.resources.memory_limit()
+            && let Some(used) =
+                self.figures()?.number("memory.current").filter(|&used| used > limit)
+        {
+            let problem =
+                format!("the checkpoint's processes use {used} bytes, more than {limit}; raise it");
+            return Err(Error::invalid("linux.resources.memory.limit", problem));
+        }
+        self.ask("apply the limits", Request::Limit(limits)).map(drop)
     }
 }
 

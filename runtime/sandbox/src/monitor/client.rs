@@ -9,7 +9,7 @@ use pvisor_protocol::{Channel, describe};
 
 use super::{Condition, ExportKind, Memory, Reply, Request};
 use crate::error::Context;
-use crate::snapshot::{Draft, SavedContainer};
+use crate::snapshot::SavedContainer;
 use crate::state::{MONITOR_SOCKET, StateDir};
 use crate::{Error, Result};
 
@@ -78,8 +78,13 @@ impl Monitor {
         }
     }
 
-    pub fn save(&self, container: SavedContainer, draft: &Draft, timeout: Duration) -> Result<()> {
-        self.ask(&Request::Save { container, timeout }, &draft.descriptors()).map(drop)
+    pub fn save(
+        &self,
+        container: SavedContainer,
+        pipes: &[BorrowedFd<'_>],
+        timeout: Duration,
+    ) -> Result<()> {
+        self.ask(&Request::Save { container, timeout }, pipes).map(drop)
     }
 
     /// Returns a warning, if there is one.

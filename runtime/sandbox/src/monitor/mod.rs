@@ -73,7 +73,7 @@ enum Request {
     SyncNetwork {
         container: String,
     },
-    /// Writes a checkpoint to the descriptors of a draft, which come with it.
+    /// Writes a checkpoint to the pipes of a draft, which come with it.
     Save {
         container: SavedContainer,
         timeout: Duration,

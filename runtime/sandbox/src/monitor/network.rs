@@ -21,6 +21,7 @@ const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CL
 pub struct Networks {
     shared: Arc<Server>,
     proc: OwnedFd,
+    is_restored: bool,
     /// By the guest's name of each container.
     attached: Index<Network>,
     /// The roots of the shared server's exports.
@@ -28,9 +29,15 @@ pub struct Networks {
 }
 
 impl Networks {
-    pub fn new(shared: Arc<Server>) -> io::Result<Self> {
+    pub fn new(shared: Arc<Server>, is_restored: bool) -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", DIRECTORY, Mode::empty())?;
-        Ok(Self { shared, proc, attached: Index::default(), volumes: Index::default() })
+        Ok(Self {
+            shared,
+            proc,
+            is_restored,
+            attached: Index::default(),
+            volumes: Index::default(),
+        })
     }
 
     /// Lets the guest's sockets on a volume be bound on the host too, while the result lives.
@@ -113,5 +120,9 @@ impl pvisor_net::Machine for Host {
 
     fn warn(&self, message: &str) {
         log::warn(message);
+    }
+
+    fn is_restored(&self) -> bool {
+        self.networks.is_restored
     }
 }

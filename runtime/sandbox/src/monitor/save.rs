@@ -1,7 +1,7 @@
 //! Taking snapshots: a template's, and a checkpoint.
 
 use std::fs::File;
-use std::io::BufWriter;
+use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
 use pvisor_memory::Base;
@@ -44,6 +44,19 @@ impl Deadline {
     }
 }
 
+/// A writer that fails once the deadline has passed.
+struct Timed<W>(W, Deadline);
+
+impl<W: Write> Write for Timed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.1.is_ahead() { self.0.write(bytes) } else { Err(io::ErrorKind::TimedOut.into()) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
 /// Boots a guest in this process, and writes its memory to `memory`. The process must then exit.
 pub fn boot_and_save(blueprint: &Blueprint, memory: &File) -> Result<(Snapshot, Base), String> {
     let (engine, kernel) = (blueprint.engine.clone(), blueprint.kernel.clone());
@@ -54,12 +67,12 @@ pub fn boot_and_save(blueprint: &Blueprint, memory: &File) -> Result<(Snapshot, 
     start::ask(&vm, &Chore::Trim { drop_cache: false }, blueprint.boot_timeout, "boot_timeout")?;
     let save = || {
         let mut barrier = vm.barrier(blueprint.boot_timeout)?;
-        Ok((barrier.save(&mut std::io::sink())?, barrier.ram().write_base(memory)?))
+        Ok((barrier.save(&mut io::sink())?, barrier.ram().write_base(memory)?))
     };
     save().map_err(|error: pvisor_vmm::Error| error.to_string())
 }
 
-/// The container must be suspended. The files are those of a draft.
+/// The container must be suspended. The files are the pipes of a draft.
 pub fn checkpoint(
     vm: &Vm,
     (shape, added_blocks): (Shape, u64),
@@ -74,7 +87,9 @@ pub fn checkpoint(
     let mut nameless = BufWriter::new(packer);
 
     let mut barrier = deadline.barrier(vm)?;
-    let state = barrier.save(&mut nameless).map_err(|error| error.to_string())?;
+    let state = barrier
+        .save(&mut Timed(&mut nameless, deadline))
+        .map_err(|error| deadline.explain(error))?;
     let pages = barrier.ram().save(&memory, &|| deadline.is_ahead());
     drop(barrier);
 

@@ -103,7 +103,8 @@ fn detach(title: &str, kept: impl Iterator<Item = i32>) -> std::io::Result<()> {
 impl Machine {
     fn new(blueprint: &mut Blueprint) -> Result<(Self, Arrival), String> {
         let (vm, exports, arrival) = start::start(blueprint)?;
-        let networks = Networks::new(exports.shared.clone());
+        let networks =
+            Networks::new(exports.shared.clone(), arrival.origin() == Origin::Checkpoint);
         let machine = Self {
             vm,
             shape: blueprint.shape,
@@ -245,6 +246,7 @@ impl Machine {
     }
 
     fn condition(&self) -> Result<Condition, String> {
+        self.sleeper.notice_work(&self.vm);
         let usage = self.vm.memory_usage().map_err(|error| error.to_string())?;
         let paging = self.vm.pager().map(|pager| pager.paging()).unwrap_or_default();
         Ok(Condition {

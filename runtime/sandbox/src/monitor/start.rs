@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pvisor_protocol::{CHORE_PORT, Channel, Chore, READY_PORT, Survey, describe};
 use pvisor_vmm::{Contents, Vm};
@@ -11,13 +11,13 @@ use super::Origin;
 use super::blueprint::{Blueprint, Source};
 use super::exports::Exports;
 use crate::log;
-use crate::snapshot::Checkpoint;
+use crate::snapshot::{Checkpoint, Template};
 
 /// What is left to do once the VM exists.
 pub enum Arrival {
     Booting(mpsc::Receiver<()>),
     /// With the nanoseconds that the guest has missed.
-    FromTemplate(i64),
+    FromTemplate(i64, Box<Template>),
     FromCheckpoint(i64, Box<Checkpoint>),
 }
 
@@ -41,7 +41,7 @@ pub fn start(blueprint: &mut Blueprint) -> Result<(Vm, Exports, Arrival), String
             match restored.and_then(|(vm, missed)| {
                 vm.resume(&state.vm, &mut io::empty()).map(|()| (vm, missed))
             }) {
-                Ok((vm, missed)) => Ok((vm, exports, Arrival::FromTemplate(missed))),
+                Ok((vm, missed)) => Ok((vm, exports, Arrival::FromTemplate(missed, template))),
                 Err(error) => {
                     log::warn(format_args!("booting without a template: {error}"));
                     template.discard();
@@ -76,7 +76,7 @@ impl Arrival {
     pub fn origin(&self) -> Origin {
         match self {
             Self::Booting(_) => Origin::Boot,
-            Self::FromTemplate(_) => Origin::Template,
+            Self::FromTemplate(..) => Origin::Template,
             Self::FromCheckpoint(..) => Origin::Checkpoint,
         }
     }
@@ -95,35 +95,42 @@ impl Arrival {
         limit: Duration,
         await_exports: impl FnOnce(),
     ) -> Result<(), String> {
-        let missed_nanoseconds = match self {
-            Self::Booting(readiness) => {
-                let began = std::time::Instant::now();
-                while readiness.recv_timeout(limit.min(Duration::from_millis(100))).is_err() {
-                    if let Some(stop) = vm.stopped() {
-                        return Err(format!("the VM stopped: {stop}"));
-                    } else if began.elapsed() >= limit {
-                        return Err(format!(
-                            "the guest did not boot within {limit:?}; check `kernel` and `boot_timeout` in pVisor's config.toml"
-                        ));
-                    }
-                }
-                return Ok(());
+        match self {
+            Self::Booting(readiness) => await_boot(vm, &readiness, limit),
+            Self::FromTemplate(missed, template) => {
+                refresh(vm, missed, limit).inspect_err(|_| template.discard())
             }
-            Self::FromTemplate(missed) => missed,
             Self::FromCheckpoint(missed, saved) => {
                 await_exports();
                 let mut files =
                     Checkpoint::unpack(&saved.files).map_err(|error| describe(&error))?;
                 vm.resume(&saved.inventory.vm, &mut files)
                     .map_err(|error| refusal(&saved, &error))?;
-                missed
+                refresh(vm, missed, limit)
             }
-        };
-        let mut seed = [0; 32];
-        rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
-            .map_err(|errno| format!("cannot get random bytes: {errno}"))?;
-        ask(vm, &Chore::Refresh { missed_nanoseconds, seed }, limit, "boot_timeout").map(drop)
+        }
     }
+}
+
+fn await_boot(vm: &Vm, readiness: &mpsc::Receiver<()>, limit: Duration) -> Result<(), String> {
+    let began = Instant::now();
+    while readiness.recv_timeout(limit.min(Duration::from_millis(100))).is_err() {
+        if let Some(stop) = vm.stopped() {
+            return Err(format!("the VM stopped: {stop}"));
+        } else if began.elapsed() >= limit {
+            return Err(format!(
+                "the guest did not boot within {limit:?}; check `kernel` and `boot_timeout` in pVisor's config.toml"
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn refresh(vm: &Vm, missed_nanoseconds: i64, limit: Duration) -> Result<(), String> {
+    let mut seed = [0; 32];
+    rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
+        .map_err(|errno| format!("cannot get random bytes: {errno}"))?;
+    ask(vm, &Chore::Refresh { missed_nanoseconds, seed }, limit, "boot_timeout").map(drop)
 }
 
 /// Has guest-init do a chore within `limit`, which comes from `setting`.

@@ -6,6 +6,7 @@ use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use pvisor_memory::PageIndex;
 use serde::{Deserialize, Serialize};
@@ -56,6 +57,17 @@ fn part(dir: &Path, kind: &str, tag: &str) -> PathBuf {
 
 fn is_tag(text: &str) -> bool {
     text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn remove_parts(dir: &Path, is_unwanted: impl Fn(&str) -> bool) {
+    let tag_of = |entry: io::Result<fs::DirEntry>| {
+        let name = entry.ok()?.file_name().into_string().ok()?;
+        let (kind, tag) = name.strip_suffix(".img")?.split_once('-')?;
+        (PARTS.contains(&kind) && is_tag(tag) && is_unwanted(tag)).then(|| tag.to_owned())
+    };
+    for tag in fs::read_dir(dir).into_iter().flatten().filter_map(tag_of).collect::<Vec<_>>() {
+        PARTS.iter().for_each(|kind| _ = fs::remove_file(part(dir, kind, &tag)));
+    }
 }
 
 /// A checkpoint of which all but the memory has been checked. Loading that checks it.
@@ -124,6 +136,8 @@ impl Draft {
         if let Err(fs::TryLockError::WouldBlock) = held.try_lock() {
             return Err(Error::file(dir, "another checkpoint is being written there; wait for it"));
         }
+        // What a command that was killed has left.
+        remove_parts(dir, |tag| part(dir, PARTS[2], tag).exists());
         let (tag, files) = (random_name()?, Vec::new());
         let mut draft = Self { tag, dir: dir.to_owned(), held, is_new_dir, files };
         for kind in PARTS {
@@ -140,9 +154,30 @@ impl Draft {
         Ok(draft)
     }
 
-    /// For the memory, the files without a name, and the inventory.
-    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.files.iter().map(AsFd::as_fd).collect()
+    /// Copies what `write` sends down three pipes: the memory, the files without a name, and the
+    /// inventory. Were the monitor to write the files, they would count against the container's
+    /// memory limit, and on tmpfs could have the VM killed.
+    pub fn fill(&self, write: impl FnOnce(&[BorrowedFd<'_>]) -> Result<()>) -> Result<()> {
+        let action = format!("write a checkpoint in {:?}", self.dir);
+        thread::scope(|scope| {
+            let (mut pipes, mut copies) = (Vec::new(), Vec::new());
+            for mut file in &self.files {
+                let (mut reader, writer) = io::pipe().cannot(&action)?;
+                let _ = rustix::pipe::fcntl_setpipe_size(&writer, 1 << 20);
+                let copy = move || io::copy(&mut reader, &mut file);
+                copies.push(thread::Builder::new().spawn_scoped(scope, copy).cannot(&action)?);
+                pipes.push(writer);
+            }
+            let written = write(&pipes.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+            drop(pipes);
+            // The writer only sees a broken pipe where we see the cause.
+            for copy in copies {
+                copy.join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    .cannot(&action)?;
+            }
+            written
+        })
     }
 
     pub fn commit(mut self) -> Result<()> {
@@ -153,15 +188,7 @@ impl Draft {
         self.files.clear();
         self.is_new_dir = false;
         self.held.sync_all().cannot(&action)?;
-        for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
-            let name = entry.file_name();
-            let parts = name.to_str().and_then(|name| name.strip_suffix(".img")?.split_once('-'));
-            if parts
-                .is_some_and(|(kind, tag)| PARTS.contains(&kind) && is_tag(tag) && tag != self.tag)
-            {
-                let _ = fs::remove_file(entry.path());
-            }
-        }
+        remove_parts(&self.dir, |tag| tag != self.tag);
         Ok(())
     }
 }
@@ -174,5 +201,36 @@ impl Drop for Draft {
         if self.is_new_dir {
             let _ = fs::remove_dir(&self.dir);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_inventory_of_format_1_opens_whole() {
+        let fixture = &include_bytes!("../../fixtures/inventory-1.img")[..];
+        let inventory: Inventory = unseal(fixture).unwrap();
+        let stored: ciborium::Value = unseal(fixture).unwrap();
+        assert!(ciborium::Value::serialized(&inventory).unwrap() == stored);
+        assert_eq!((inventory.shape.vcpus, inventory.protocol), (2, pvisor_protocol::VERSION));
+    }
+
+    #[test]
+    fn a_draft_clears_away_an_abandoned_one_and_leaves_nothing_itself() {
+        let dir = tempfile::tempdir().unwrap();
+        let kept = ["inventory.img", "memory-0123456789abcdef.img", "notes-0123456789abcdee.img"];
+        kept.iter().for_each(|name| fs::write(dir.path().join(name), "").unwrap());
+        let mut abandoned = Draft::new(dir.path()).unwrap();
+        abandoned.files.clear();
+        drop(abandoned);
+
+        drop(Draft::new(dir.path()).unwrap());
+
+        let mut left: Vec<_> =
+            fs::read_dir(dir.path()).unwrap().map(|e| e.unwrap().file_name()).collect();
+        left.sort();
+        assert_eq!(left, kept);
     }
 }

@@ -17,6 +17,8 @@ use crate::sys;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// After SIGKILL, how long a stand-in waits for a stuck guest or a reader that has stopped.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a checkpoint waits for the reader of output that has left the guest.
+const READER_PATIENCE: Duration = Duration::from_secs(5);
 
 type Answer = Result<Reply, String>;
 
@@ -28,7 +30,8 @@ pub enum Command {
     Subscribe,
     /// Suspends the container for as long as the connection lasts, and is answered like `Guest`.
     /// The client may then send `true` to discard it or `false` to resume it, with the same answer.
-    Suspend { paused: bool },
+    /// If it is to be discarded, all output that the guest has sent must be written first.
+    Suspend { paused: bool, may_discard: bool },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,10 +87,18 @@ impl StandIn {
                 Ok(())
             }
             Command::Guest(request) => self.relay(&client, request),
-            Command::Suspend { paused } => {
+            Command::Suspend { paused, may_discard } => {
                 // Input that has been read by now reaches the guest ahead of the request.
                 self.streams.hold(PATIENCE);
-                let discard = self.relay(&client, Request::Suspend).and_then(|()| client.recv());
+                let answer = self.perform(Request::Suspend).and_then(|reply| {
+                    let is_stuck = may_discard && !self.streams.drain(READER_PATIENCE);
+                    if is_stuck {
+                        Err("nobody reads its output; read that and try again".into())
+                    } else {
+                        Ok(reply)
+                    }
+                });
+                let discard = client.send(&answer).and_then(|()| client.recv());
                 if discard.unwrap_or(false) {
                     return self.relay(&client, Request::Discard);
                 }

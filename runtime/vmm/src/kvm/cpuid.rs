@@ -75,7 +75,8 @@ fn topology(function: u32, id: u32, vcpus: u32, core_bits: u32) -> [kvm_cpuid_en
 
 /// Whether a guest that booted with the features `then` can go on where the host has `now`.
 pub fn check(then: &CpuId, now: &CpuId) -> Result<(), Error> {
-    /// The leaves that list features, and in which of eax, ebx, ecx and edx.
+    /// The leaves that list features, and in which of eax, ebx, ecx and edx. Those that list only
+    /// side-channel mitigations are left out, because the guest uses none.
     const LISTS: [(u32, u32, &[usize]); 7] = [
         (1, 0, &[2, 3]),
         (7, 0, &[1, 2, 3]),

@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
@@ -147,6 +148,53 @@ fn a_container_left_running_goes_on_and_each_restore_has_fresh_randomness_and_th
     assert_ne!(random[0], random[1]);
 }
 
+#[test]
+fn sockets_on_a_volume_are_bound_on_the_host_again() {
+    let Some(shell) = Shell::start("") else { return };
+    let socket = shell.bundle.path("volume/log.sock");
+    let log = |text: &str| {
+        let sender = std::os::unix::net::UnixDatagram::unbound().unwrap();
+        sender.send_to(text.as_bytes(), &socket).is_ok()
+    };
+    shell.ask("ln -s /v/log.sock /dev/log; syslogd -O /v/messages");
+    eventually(true, || log("before"));
+    shell.checkpoint("saved");
+    shell.restore("saved");
+
+    assert!(log("from the host"));
+    shell.ask("logger from the guest");
+    let has = |text| shell.bundle.read("volume/messages").contains(text);
+    eventually([true; 2], || ["from the host", "from the guest"].map(has));
+}
+
+#[test]
+fn each_byte_of_output_goes_to_one_caller_and_a_stalled_reader_fails_the_checkpoint() {
+    let bundle = Bundle::running("seq 300000");
+    bundle.sh("mkfifo pipe; rt run -d $ID </dev/null 1<>pipe 2>log").ok();
+    if !on_kvm() {
+        return assert_refused_as_emulated(&bundle);
+    }
+    let mut pipe = File::open(bundle.path("pipe")).unwrap();
+    let mut before = vec![0; 100_000];
+    pipe.read_exact(&mut before).unwrap();
+    bundle.sh("rt checkpoint --image-path saved $ID").fails(1, &["nobody reads its output"]);
+
+    // Slowly enough for the program to be in the middle of its output.
+    let reader = std::thread::spawn(move || {
+        while pipe.by_ref().take(32 << 10).read_to_end(&mut before).unwrap() > 0 {
+            std::thread::sleep(Duration::from_millis(150));
+        }
+        String::from_utf8(before).unwrap()
+    });
+    bundle.sh("rt checkpoint --image-path saved $ID").ok();
+    let before = reader.join().unwrap();
+    bundle.sh("rt restore --image-path saved $ID </dev/null >after").ok();
+
+    let (after, wanted) = (bundle.read("after"), (1..=300_000).map(|n| format!("{n}\n")));
+    assert!(!after.is_empty() && before + &after == wanted.collect::<String>());
+    bundle.assert_nothing_left_behind();
+}
+
 /// Takes a checkpoint of each restored container, in two directories by turns.
 fn chain(settings: &str, links: usize) {
     let Some(shell) = Shell::start(settings) else { return };
@@ -252,7 +300,7 @@ fn a_full_disk_leaves_the_container_running_and_the_earlier_checkpoint_intact() 
     bundle.write("script", script);
     let out = bundle.sh("unshare -m bash -eu script");
     out.prints("failed with 1");
-    assert!(out.stderr.contains("No space left"), "{out:#?}");
+    assert!(out.stderr.contains("no space left"), "{out:#?}");
     assert_eq!(shell.ask("echo $step"), "second");
     shell.delete();
     shell.restore("saved");
