@@ -6,6 +6,7 @@
 mod base;
 mod chunk;
 mod extents;
+mod footprint;
 mod huge;
 mod image;
 mod mapping;
@@ -28,6 +29,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
 pub use base::Base;
 use extents::Extents;
+pub use footprint::Footprint;
 use huge::HugePages;
 pub use image::PageIndex;
 use mapping::Mapping;

@@ -12,11 +12,19 @@ use rustix::io::Errno;
 use crate::mapping::Mapping;
 use crate::{PAGE_SIZE, push_run};
 
+/// In an entry of the pagemap.
+const FILE: u64 = 1 << 61;
+
 /// Anonymous pages and private copies of a file's, in memory or in swap.
 pub fn private_runs(mapping: &Mapping) -> io::Result<Vec<Range<u64>>> {
     let pagemap = File::open("/proc/self/pagemap")?;
     // Scanning skips untouched memory at no cost, but takes Linux 6.7.
-    scan(&pagemap, mapping).or_else(|_| read(&pagemap, mapping))
+    scan(&pagemap, mapping).or_else(|_| read(&pagemap, mapping, FILE))
+}
+
+/// The same with the file's own pages that are mapped.
+pub fn mapped_runs(mapping: &Mapping) -> io::Result<Vec<Range<u64>>> {
+    read(&File::open("/proc/self/pagemap")?, mapping, 0)
 }
 
 /// `struct pm_scan_arg`.
@@ -69,9 +77,8 @@ fn scan(pagemap: &File, mapping: &Mapping) -> io::Result<Vec<Range<u64>>> {
     Ok(runs)
 }
 
-fn read(pagemap: &File, mapping: &Mapping) -> io::Result<Vec<Range<u64>>> {
+fn read(pagemap: &File, mapping: &Mapping, unwanted: u64) -> io::Result<Vec<Range<u64>>> {
     const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-    const FILE: u64 = 1 << 61;
     const STEP: u64 = 8192 * PAGE_SIZE;
 
     let (mut runs, mut entries) = (Vec::new(), vec![0; (STEP / PAGE_SIZE * 8) as usize]);
@@ -82,7 +89,7 @@ fn read(pagemap: &File, mapping: &Mapping) -> io::Result<Vec<Range<u64>>> {
         for (entry, page) in entries.as_chunks().0.iter().zip((start..).step_by(PAGE_SIZE as usize))
         {
             let entry = u64::from_ne_bytes(*entry);
-            if entry & PRESENT_OR_SWAPPED != 0 && entry & FILE == 0 {
+            if entry & PRESENT_OR_SWAPPED != 0 && entry & unwanted == 0 {
                 push_run(&mut runs, page..page + PAGE_SIZE);
             }
         }
@@ -121,6 +128,9 @@ mod tests {
         written.iter().for_each(|page| mapping.slice(page.clone()).copy_from(&[1u8]));
 
         assert_eq!(private_runs(&mapping).unwrap(), written);
-        assert_eq!(read(&File::open("/proc/self/pagemap").unwrap(), &mapping).unwrap(), written);
+        assert_eq!(
+            read(&File::open("/proc/self/pagemap").unwrap(), &mapping, FILE).unwrap(),
+            written
+        );
     }
 }

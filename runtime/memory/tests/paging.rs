@@ -152,6 +152,19 @@ fn a_dozing_guest_gets_single_pages_and_a_woken_one_its_working_set() {
 }
 
 #[test]
+fn a_footprint_copies_the_pages_that_an_earlier_guest_wrote_and_changes_none() {
+    let (mut earlier, later) = (Guest::from_template(), Guest::from_template());
+    [3, 4, 600].into_iter().for_each(|page| earlier.write(page, 1 << 40));
+    earlier.check(300..301);
+
+    let used = later.ram.populate(&earlier.ram.footprint().unwrap());
+    let is_used = |page: u64| used.iter().any(|span| span.contains(&(page * PAGE_SIZE)));
+    assert_eq!([3, 300, 600, 1500].map(is_used), [true, true, true, false]);
+    assert_eq!(later.ram.resident().unwrap(), 3 * PAGE_SIZE);
+    later.check(0..PAGES);
+}
+
+#[test]
 fn a_second_offload_writes_only_what_has_changed() {
     let (mut guest, store) = (Guest::filled(1024), tempfile::tempfile().unwrap());
     let pager = guest.pager(&store, None, false);

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use pvisor_memory::{Base, GuestRam, PageIndex};
+use pvisor_memory::{Base, Footprint, GuestRam, PageIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
@@ -79,6 +79,18 @@ impl Vm {
             Ok(Cpus::Kvm(kvm))
         })?;
         Ok((vm, behind))
+    }
+
+    /// What a guest that started from a template has used of it so far.
+    pub fn footprint(&self) -> Result<Footprint, Error> {
+        Ok(self.machine.ram.footprint()?)
+    }
+
+    /// Maps those pages for a guest that has not been resumed yet.
+    pub fn prefault(&self, footprint: &Footprint) {
+        if let Cpus::Kvm(kvm) = &self.cpus {
+            kvm.prefault(&self.machine.ram.populate(footprint));
+        }
     }
 
     /// Lets a restored guest run. The file servers must have the exports that they had, by name,

@@ -1,7 +1,7 @@
 //! What the file servers export, for as long as a lease holds it.
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pvisor_fs::{Caching, Server};
@@ -72,7 +72,7 @@ impl Exports {
         let identity = manner.zip(rustix::fs::fstat(&root).ok());
         let identity =
             identity.map(|(manner, root)| format!("{} {} {manner}", root.st_dev, root.st_ino));
-        let _turn = self.adding.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = super::lock(&self.adding);
         if let Some(existing) =
             identity.as_ref().and_then(|identity| self.by_identity.get(identity))
         {

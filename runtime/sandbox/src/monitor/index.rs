@@ -1,13 +1,13 @@
 //! Finding by name what leases keep alive.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 pub struct Index<T>(Mutex<HashMap<String, Weak<T>>>);
 
 impl<T> Index<T> {
     pub fn entries(&self) -> MutexGuard<'_, HashMap<String, Weak<T>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        super::lock(&self.0)
     }
 
     pub fn get(&self, name: &str) -> Option<Arc<T>> {

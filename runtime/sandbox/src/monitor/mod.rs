@@ -15,6 +15,7 @@ mod sleep;
 mod start;
 
 use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -136,4 +137,8 @@ pub struct Memory {
     pub ram: u64,
     /// What the guest has to hot-add to have that much.
     pub blocks: Vec<u64>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

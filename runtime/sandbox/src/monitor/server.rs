@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -19,8 +19,9 @@ use super::network::Networks;
 use super::save::{self, Deadline};
 use super::sleep::{Sleeper, store_warning};
 use super::start::{self, Arrival};
-use super::{Blueprint, Condition, Memory, Origin, Reply, Request, Shape, idle};
+use super::{Blueprint, Condition, Memory, Origin, Reply, Request, Shape, idle, lock};
 use crate::resources::MEMORY_BLOCK;
+use crate::snapshot::Template;
 use crate::{log, process, sys};
 
 struct Machine {
@@ -33,6 +34,8 @@ struct Machine {
     /// Set by the first request for a session, which follows its container's exports.
     lent: OnceLock<()>,
     booted: OnceLock<()>,
+    /// Its template, until that has been told what a start uses.
+    untaught: Mutex<Option<Box<Template>>>,
     added_blocks: AtomicU64,
     /// By descriptor number.
     clients: Mutex<HashMap<i32, Arc<Channel>>>,
@@ -71,8 +74,9 @@ pub fn serve(
     });
     thread::spawn(move || {
         let Machine { vm, sleeper, exports, .. } = machine;
-        if let Err(reason) = arrival.finish(vm, blueprint.boot_timeout, || *machine.lent.wait()) {
-            machine.fail(&reason);
+        match arrival.finish(vm, blueprint.boot_timeout, || *machine.lent.wait()) {
+            Ok(template) => *lock(&machine.untaught) = template,
+            Err(reason) => machine.fail(&reason),
         }
         machine.booted.get_or_init(|| ());
         if let Some(after) = sleeper.settings.after {
@@ -114,6 +118,7 @@ impl Machine {
             sleeper: Sleeper::new(blueprint.offload.clone(), blueprint.member.clone()),
             lent: OnceLock::new(),
             booted: OnceLock::new(),
+            untaught: Mutex::default(),
             added_blocks: arrival.added_blocks().into(),
             clients: Mutex::default(),
         };
@@ -196,6 +201,7 @@ impl Machine {
             Request::Sync => self.exports.sync(),
             Request::Release => drop(std::mem::take(lease)),
             Request::AttachNetwork { container, companion, is_hosts } => {
+                self.note_footprint();
                 let namespace =
                     if is_hosts { Namespace::Host } else { Namespace::Private(descriptor()?) };
                 let network =
@@ -229,6 +235,16 @@ impl Machine {
             }
         }
         Ok(Reply::Done)
+    }
+
+    /// For when the first container exists, and nothing of its workload has run.
+    fn note_footprint(&self) {
+        if let Some(template) = lock(&self.untaught).take()
+            && let Ok(footprint) = self.vm.footprint()
+        {
+            // Without it, later starts are only slower.
+            let _ = template.note_footprint(&footprint);
+        }
     }
 
     fn offload(&'static self) -> Result<Reply, String> {
@@ -297,6 +313,6 @@ impl Machine {
     }
 
     fn clients(&self) -> std::sync::MutexGuard<'_, HashMap<i32, Arc<Channel>>> {
-        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.clients)
     }
 }

@@ -5,7 +5,7 @@ use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use pvisor_memory::{Pager, Pool};
@@ -13,6 +13,7 @@ use pvisor_protocol::{CHORE_PORT, Chore, describe};
 use pvisor_vmm::Vm;
 
 use super::exports::Exports;
+use super::lock;
 use super::save::Deadline;
 use crate::container::CGROUP_FILES;
 use crate::settings::OffloadSettings;
@@ -46,10 +47,6 @@ impl Drop for Visit<'_> {
     fn drop(&mut self) {
         self.0.ended.fetch_add(1, SeqCst);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn cpu_time() -> Duration {

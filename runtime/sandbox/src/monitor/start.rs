@@ -39,6 +39,7 @@ pub fn start(blueprint: &mut Blueprint) -> Result<(Vm, Exports, Arrival), String
             let restored =
                 Vm::restore(blueprint.config(&exports), &state.vm, contents, |_, _| false);
             match restored.and_then(|(vm, missed)| {
+                template.footprint.iter().for_each(|footprint| vm.prefault(footprint));
                 vm.resume(&state.vm, &mut io::empty()).map(|()| (vm, missed))
             }) {
                 Ok((vm, missed)) => Ok((vm, exports, Arrival::FromTemplate(missed, template))),
@@ -89,16 +90,18 @@ impl Arrival {
     }
 
     /// Returns when the guest accepts sessions. `await_exports` returns once they have been lent.
+    /// The result is the VM's template, if that has no footprint yet.
     pub fn finish(
         self,
         vm: &Vm,
         limit: Duration,
         await_exports: impl FnOnce(),
-    ) -> Result<(), String> {
+    ) -> Result<Option<Box<Template>>, String> {
         match self {
-            Self::Booting(readiness) => await_boot(vm, &readiness, limit),
+            Self::Booting(readiness) => await_boot(vm, &readiness, limit).map(|()| None),
             Self::FromTemplate(missed, template) => {
-                refresh(vm, missed, limit).inspect_err(|_| template.discard())
+                refresh(vm, missed, limit).inspect_err(|_| template.discard())?;
+                Ok(template.footprint.is_none().then_some(template))
             }
             Self::FromCheckpoint(missed, saved) => {
                 await_exports();
@@ -106,7 +109,7 @@ impl Arrival {
                     Checkpoint::unpack(&saved.files).map_err(|error| describe(&error))?;
                 vm.resume(&saved.inventory.vm, &mut files)
                     .map_err(|error| refusal(&saved, &error))?;
-                refresh(vm, missed, limit)
+                refresh(vm, missed, limit).map(|()| None)
             }
         }
     }

@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use pvisor_memory::Base;
+use pvisor_memory::{Base, Footprint};
 use pvisor_vmm::Snapshot;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
@@ -23,12 +23,15 @@ use crate::{Result, log};
 const MAX_TEMPLATES: usize = 8;
 const MEMORY: &str = "memory";
 const STATE: &str = "state";
+const FOOTPRINT: &str = "footprint";
 const DRAFT: &str = ".draft";
 
 pub struct Template {
     dir: PathBuf,
     pub memory: File,
     pub state: State,
+    /// What an earlier start has used of the memory, once one has told.
+    pub footprint: Option<Footprint>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,7 +117,17 @@ impl Template {
             return Err("its memory has changed".into());
         }
         let _ = File::open(dir).and_then(|dir| dir.set_modified(SystemTime::now()));
-        Ok(Self { dir: dir.to_owned(), memory, state })
+        let noted = open(FOOTPRINT).and_then(|(_, file)| unseal::<(String, Footprint)>(file));
+        let footprint = noted.ok().filter(|(of, _)| *of == state.memory).map(|(_, pages)| pages);
+        Ok(Self { dir: dir.to_owned(), memory, state, footprint })
+    }
+
+    /// If two starts write at once, the checksum fails and the next start writes it again.
+    pub fn note_footprint(&self, footprint: &Footprint) -> io::Result<()> {
+        let path = self.dir.join(FOOTPRINT);
+        let file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+        seal(&file, &(&self.state.memory, footprint))
     }
 
     /// Has the next start make it again.

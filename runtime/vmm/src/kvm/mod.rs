@@ -6,6 +6,7 @@ mod cpuid;
 mod ioapic;
 mod mmio;
 mod mptable;
+mod prefault;
 mod probe;
 mod saved;
 mod stats;

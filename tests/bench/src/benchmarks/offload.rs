@@ -40,8 +40,8 @@ fn measure(host: &Host) -> Result<Vec<Reading>> {
     };
 
     let mut agent = sandbox.start()?;
-    // Without offload, an agent's tools are in its guest's cache.
-    agent.run(LOOK_AROUND)?;
+    // Without offload, an agent's tools are in its guest's cache from here on.
+    let (_, uncached) = wait_and_run(&mut agent)?;
     let (awake_memory, awake) = wait_and_run(&mut agent)?;
     let started = Instant::now();
     sandbox.offload()?;
@@ -60,6 +60,7 @@ fn measure(host: &Host) -> Result<Vec<Reading>> {
         Reading::new("host memory, offloaded again", later_memory, "MiB"),
         Reading::size("store on disk", stored),
         Reading::time("first offload", offload),
+        Reading::time("command, awake with nothing cached", uncached),
         Reading::time("command, awake", awake),
         Reading::time("command after the first wake", first),
         Reading::new("page faults until then", faults as f64, ""),

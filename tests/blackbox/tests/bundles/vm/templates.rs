@@ -100,7 +100,7 @@ fn concurrent_first_starts_make_one_template_that_holds_nothing_of_them() {
     let template = store.only_template();
     let key = template.file_name().unwrap().to_str().unwrap();
     assert!(key.chars().all(|digit| digit.is_ascii_hexdigit()), "{key}");
-    for path in [template.join("memory"), template.join("state"), template.clone()] {
+    for path in ["memory", "state", "footprint", ""].map(|name| template.join(name)) {
         assert_eq!(path.metadata().unwrap().mode() & 0o022, 0, "others can write {path:?}");
     }
     let search = format!("cd {template:?}; LC_ALL=C grep -lzF -e {SECRET} -e $ID memory state");
@@ -114,7 +114,8 @@ fn a_damaged_template_is_rebuilt() {
     if !on_kvm() {
         return assert_eq!((first.as_str(), store.templates().len()), ("boot", 0));
     }
-    for (name, damage) in [("state", corrupt as fn(&Path)), ("memory", truncate)] {
+    let cases = [("state", corrupt as fn(&Path)), ("memory", truncate), ("footprint", corrupt)];
+    for (name, damage) in cases {
         let path = store.only_template().join(name);
         damage(&path);
         let stamp = || path.metadata().unwrap().modified().unwrap();
