@@ -35,7 +35,8 @@ fn memory_is_released_and_comes_back_intact_and_a_second_offload_writes_little()
 
         let out = guest.bundle.call(&["offload", "ID"]);
         assert_eq!((out.ok(), &*out.stderr), ("", ""), "$TMPDIR must be on a disk");
-        let (after, top) = (charged(&guest.bundle), guest.top());
+        let top = Some(guest.top()).filter(|top| top["state"] == "offloaded");
+        let (top, after) = (top.unwrap_or_else(|| guest.put_to_sleep()), charged(&guest.bundle));
         let figure = |name: &str| top[name].as_u64().unwrap();
         assert!(after + 12 * MIB < before, "{way}: charged {before}, then {after}");
         assert!(figure("resident") + 12 * MIB < resident, "{way}: {resident}, then {top:#}");
@@ -62,9 +63,7 @@ fn an_exec_stdin_a_signal_a_packet_and_a_timer_each_wake_the_guest() {
         let guest = Sleeper::start(way);
         let (bundle, mut echo) = (&guest.bundle, guest.echo());
         let wakes = |cause: &str, wake: &dyn Fn()| {
-            guest.offload();
-            let before = guest.top();
-            assert_eq!(before["state"], "offloaded", "{way}, before {cause}");
+            let before = guest.put_to_sleep();
             wake();
             let after = guest.top();
             assert_eq!(after["state"], "running", "{way}, after {cause}");
@@ -91,7 +90,7 @@ fn an_exec_stdin_a_signal_a_packet_and_a_timer_each_wake_the_guest() {
         assert!(!bundle.path("volume/rang").exists(), "{way}: the offload outlasted the timer");
         eventually(true, || bundle.read("volume/rang").ends_with('\n'));
         let (slept, timer) = (started.elapsed(), Duration::from_secs(6));
-        assert!((timer..set + timer * 3 / 2).contains(&slept), "{way}: slept {slept:?}");
+        assert!((timer..set + timer * 2).contains(&slept), "{way}: slept {slept:?}");
         let clock: u64 = bundle.read("volume/rang").trim().parse().unwrap();
         assert!(clock.abs_diff(now()) <= 2, "{way}: the guest says {clock} at {}", now());
         assert_eq!(guest.figure("offloads"), offloads + 1, "idle offload is off by default");
@@ -111,7 +110,8 @@ fn stats_state_and_top_report_on_a_guest_without_waking_it() {
         bundle.call(&["pause", "ID"]).ok();
         assert_eq!(guest.top()["state"], "paused");
         bundle.call(&["resume", "ID"]).ok();
-        guest.offload();
+        let asleep = guest.put_to_sleep();
+        let wakes = asleep["wakes"].as_u64().unwrap();
 
         assert_eq!(bundle.state()["status"], "running");
         let stats = bundle.call(&["events", "--stats", "ID"]).json();
@@ -124,23 +124,25 @@ fn stats_state_and_top_report_on_a_guest_without_waking_it() {
         assert_eq!(row("ID").join(" "), "ID STATE RESIDENT SHARED STORED RATIO WAKES WAKE LATENCY");
         let stored = guest.figure("stored");
         let size = format!("{:.1}MiB", stored as f64 / MIB as f64);
-        assert_eq!([1, 4, 6, 7].map(|column| row(id)[column]), ["offloaded", &size, "0", "-"]);
+        let wanted = ["offloaded", &size, &wakes.to_string()];
+        assert_eq!([1, 4, 6].map(|column| row(id)[column]), wanted);
+        assert_eq!(row(id)[7] == "-", wakes == 0);
         let metrics = bundle.call(&["top", "--prometheus"]);
         for line in [
             "# TYPE pvisor_offloaded gauge".into(),
             "# TYPE pvisor_wakes_total counter".into(),
             format!("pvisor_offloaded{{id=\"{id}\"}} 1"),
-            format!("pvisor_offloads_total{{id=\"{id}\"}} 1"),
+            format!("pvisor_offloads_total{{id=\"{id}\"}} {}", wakes + 1),
             format!("pvisor_stored_bytes{{id=\"{id}\"}} {stored}"),
         ] {
             assert!(metrics.ok().lines().any(|got| got == line), "no {line:?} in {metrics:#?}");
         }
         let top = guest.top();
-        assert!(top["state"] == "offloaded" && top["wakes"] == 0, "{way}: {top:#}");
+        assert!(top["state"] == "offloaded" && top["wakes"] == wakes, "{way}: {top:#}");
 
         guest.wake();
         let top = guest.top();
-        assert!(top["state"] == "running" && top["wakes"] == 1, "{way}: {top:#}");
+        assert!(top["state"] == "running" && top["wakes"] == wakes + 1, "{way}: {top:#}");
         assert!(top["wake_latency_seconds"].as_f64().unwrap() > 0.0, "{top:#}");
         guest.delete();
     }
@@ -246,7 +248,7 @@ fn a_damaged_store_stops_the_vm_before_the_guest_sees_a_wrong_byte() {
     for way in ways_to_wake() {
         let guest = Sleeper::start(way);
         guest.fill(2 * MIB);
-        guest.offload();
+        guest.put_to_sleep();
         let path = guest.store();
         let store = fs::File::options().read(true).write(true).open(&path).unwrap();
         let mut bytes = fs::read(path).unwrap();

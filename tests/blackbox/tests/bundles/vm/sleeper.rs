@@ -73,6 +73,20 @@ impl Sleeper {
         self.bundle.call(&["offload", "ID"]).prints("");
     }
 
+    /// Offloads it for good, and returns [`Self::top`]. Without lazy wake, a guest that is still
+    /// finishing something comes straight back.
+    #[track_caller]
+    pub fn put_to_sleep(&self) -> Value {
+        for _ in 0..3 {
+            self.offload();
+            let top = self.top();
+            if top["state"] == "offloaded" {
+                return top;
+            }
+        }
+        panic!("the guest does not stay offloaded: {:#}", self.top())
+    }
+
     #[track_caller]
     pub fn wake(&self) {
         self.bundle.call(&["wake", "ID"]).prints("");
