@@ -127,7 +127,18 @@ pub struct Run {
     pub failure: Option<String>,
 }
 
-/// Runs every peer once a round. The first place rotates, so that drift falls on all alike.
+/// A row of a balanced Latin square. Over `2 * peers` rounds each peer takes each place and follows
+/// each other equally often, so that neither drift nor the wake of a heavy peer falls on one alone.
+fn order(peers: usize, round: usize) -> Vec<usize> {
+    let offset = |place: usize| if place % 2 == 1 { place.div_ceil(2) } else { peers - place / 2 };
+    let mut row: Vec<_> = (0..peers).map(|place| (round + offset(place)) % peers).collect();
+    if peers % 2 == 1 && round % 2 == 1 {
+        row.reverse();
+    }
+    row
+}
+
+/// Runs every peer once a round.
 pub fn interleave(name: &str, mut peers: Vec<Peer>, warm_up: u32, rounds: u32) -> Vec<Run> {
     let mut runs = Vec::new();
     if peers.is_empty() {
@@ -138,14 +149,14 @@ pub fn interleave(name: &str, mut peers: Vec<Peer>, warm_up: u32, rounds: u32) -
             None => eprintln!("{name}: warming up"),
             Some(done) => eprintln!("{name}: round {} of {rounds}", done + 1),
         }
-        for peer in &mut peers {
+        for index in order(peers.len(), round as usize) {
+            let peer = &mut peers[index];
             let (readings, failure) = match (peer.run)() {
                 Ok(readings) => (readings, None),
                 Err(error) => (Vec::new(), Some(format!("{error:#}"))),
             };
             runs.push(Run { peer: peer.name, round, warm_up: round < warm_up, readings, failure });
         }
-        peers.rotate_left(1);
     }
     runs
 }
@@ -159,10 +170,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_first_place_rotates_and_warm_up_is_marked() {
+    fn each_peer_follows_each_other_equally_often() {
+        for peers in 2..8 {
+            let mut follows = vec![vec![0; peers]; peers];
+            for round in 0..2 * peers {
+                order(peers, round).windows(2).for_each(|pair| follows[pair[0]][pair[1]] += 1);
+            }
+            for (first, counts) in follows.into_iter().enumerate() {
+                let wanted: Vec<_> = (0..peers).map(|next| 2 * i32::from(next != first)).collect();
+                assert_eq!(counts, wanted);
+            }
+        }
+    }
+
+    #[test]
+    fn the_order_changes_and_warm_up_is_marked() {
         let peers = ["a", "b", "c"].map(|name| Peer::new(name, || Ok(Vec::new())));
         let runs = interleave("test", peers.into(), 1, 2);
-        assert_eq!(runs.iter().map(|run| run.peer).collect::<String>(), "abcbcacab");
+        assert_eq!(runs.iter().map(|run| run.peer).collect::<String>(), "abcacbcab");
         assert_eq!(runs.iter().rposition(|run| run.warm_up), Some(2));
     }
 
