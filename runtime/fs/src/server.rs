@@ -143,6 +143,12 @@ impl Server {
         }
     }
 
+    /// Call this once the guest is stopped and drained. The journal's timer then does not make
+    /// [`wakeup_fd`](Self::wakeup_fd) readable.
+    pub fn rest(&self) {
+        self.state().rest_journal();
+    }
+
     /// Call this before acting on anything else that the guest has sent. Whoever hears of the guest
     /// then finds the files as the guest had left them.
     pub fn before_output(&self) {

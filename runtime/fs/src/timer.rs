@@ -21,6 +21,11 @@ pub fn start(timer: &OwnedFd, delay: Duration) {
     let _ = timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting);
 }
 
+/// Also forgets that it has run out.
+pub fn stop(timer: &OwnedFd) {
+    start(timer, Duration::ZERO);
+}
+
 /// True once for each time that the timer runs out.
 pub fn has_rung(timer: &OwnedFd) -> bool {
     rustix::io::read(timer, &mut [0; 8]).is_ok()

@@ -37,8 +37,13 @@ impl Gate {
     /// Closes the gate, once whoever else holds it closed has let go. The caller then wakes the
     /// members, which look at the gate after every wake-up.
     pub fn close(&self, deadline: Instant) -> Option<Closed<'_>> {
-        let mine = self.wait_until(deadline, |_| !self.closed.swap(true, SeqCst));
-        mine.then(|| Closed(self))
+        self.close_and(deadline, || {})
+    }
+
+    /// The same, and no member finds the gate closed before `wake` has returned.
+    pub fn close_and(&self, deadline: Instant, wake: impl Fn()) -> Option<Closed<'_>> {
+        let take = |_: &State| (!self.closed.swap(true, SeqCst)).then(&wake).is_some();
+        self.wait_until(deadline, take).then(|| Closed(self))
     }
 
     fn wait_until(&self, deadline: Instant, done: impl Fn(&State) -> bool) -> bool {

@@ -125,16 +125,22 @@ impl State {
         if !timer::has_rung(&self.journal.timer) {
             return;
         }
-        if idle < IDLE_TICKS {
-            self.journal.idle = Some(idle + 1);
-            ring.show_time(self.journal.clock.now());
-            self.check_disks();
-            timer::start(&self.journal.timer, if idle == 0 { BUSY_TICK } else { IDLE_TICK });
-        } else {
-            self.journal.idle = None;
-            ring.store(board::ROOMY, false);
-            ring.store(board::AWAKE, false);
+        if idle >= IDLE_TICKS {
+            return self.rest_journal();
         }
+        self.journal.idle = Some(idle + 1);
+        ring.show_time(self.journal.clock.now());
+        self.check_disks();
+        timer::start(&self.journal.timer, if idle == 0 { BUSY_TICK } else { IDLE_TICK });
+        self.drain_journal();
+    }
+
+    /// Stops the timer until the guest next uses files.
+    pub fn rest_journal(&mut self) {
+        let (Some(ring), Some(_)) = (&self.journal.ring, self.journal.idle.take()) else { return };
+        timer::stop(&self.journal.timer);
+        ring.store(board::ROOMY, false);
+        ring.store(board::AWAKE, false);
         // A guest that still saw the server awake has not kicked.
         self.drain_journal();
     }

@@ -17,7 +17,7 @@ use super::lock;
 use super::save::Deadline;
 use crate::container::CGROUP_FILES;
 use crate::settings::OffloadSettings;
-use crate::sys;
+use crate::{log, sys};
 
 /// A guest that is kept still tells us of its processes' timers, but not of the kernel's own, such
 /// as TCP's. So it is woken after this long at most.
@@ -175,11 +175,21 @@ impl Sleeper {
         }
 
         asleep();
-        if vm.inputs() == inputs && visits.is_some() && self.visits() == visits {
-            let idle_for =
-                survey.idle_for.map(|time| time.saturating_sub(time_to_wake + surveyed.elapsed()));
-            let _ = barrier.await_input(idle_for.unwrap_or(LONGEST_STILL).min(LONGEST_STILL));
-        }
+        let idle_for =
+            survey.idle_for.map(|time| time.saturating_sub(time_to_wake + surveyed.elapsed()));
+        let limit = idle_for.unwrap_or(LONGEST_STILL).min(LONGEST_STILL);
+        let cause = if vm.inputs() != inputs {
+            "it had input during the offload"
+        } else if visits.is_none() || self.visits() != visits {
+            "a command needs it"
+        } else if survey.idle_for == Some(Duration::ZERO) {
+            "it is at work"
+        } else {
+            let since = Instant::now();
+            let _ = barrier.await_input(limit);
+            if since.elapsed() < limit { "a device has something for it" } else { "a timer is due" }
+        };
+        log::debug(format_args!("waking the guest, because {cause}"));
         if pager.restore().is_err() {
             // The monitor is about to exit with the reason, and the guest must not run before that.
             std::mem::forget(barrier);

@@ -111,6 +111,10 @@ pub trait Device: Send {
     /// are flushed afterwards. A ring that is not started is always empty.
     fn process(&mut self, rings: &mut [Ring], ram: &GuestRam) -> Result<bool, Fault>;
 
+    /// The barrier holds the guest. Any event from here on counts as work for it, so a device
+    /// stops the timers that only serve a running guest.
+    fn rest(&mut self) {}
+
     fn save(&self) -> Memo {
         Memo::None
     }

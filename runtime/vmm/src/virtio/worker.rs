@@ -163,9 +163,12 @@ impl Worker {
             // Read before the pass: only one that began after the vCPUs stopped leaves no request.
             let barrier = gate.closed();
             more = self.handle(&events[..count]);
-            if let Some(round) = barrier
-                && !more
-            {
+            let Some(round) = barrier.filter(|_| !more) else { continue };
+            // The barrier's own wake-up may have come after the wait, and must not look like input.
+            let late = self.poller.wait(false, &mut events).unwrap_or(0);
+            more = late > 0 && self.handle(&events[..late]);
+            if !more {
+                lock(&self.state).device.rest();
                 gate.wait(round);
                 more = true;
             }
@@ -237,8 +240,8 @@ impl Workers {
 
     /// Has every device finish the work that it can, then wait. The vCPUs must be stopped.
     pub fn drain(&self, deadline: Instant) -> Option<Closed<'_>> {
-        let closed = self.gate.close(deadline)?;
-        self.workers.iter().for_each(|worker| worker.wake());
+        let wake = || self.workers.iter().for_each(|worker| worker.wake());
+        let closed = self.gate.close_and(deadline, wake)?;
         closed.wait_for_all(deadline).then_some(closed)
     }
 

@@ -134,6 +134,10 @@ impl Device for Fs {
         Ok(more)
     }
 
+    fn rest(&mut self) {
+        self.server.rest();
+    }
+
     fn save(&self) -> Memo {
         Memo::Fs(self.parked.iter().map(|(ticket, parked)| (*ticket, parked.clone())).collect())
     }
