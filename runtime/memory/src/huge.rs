@@ -29,6 +29,17 @@ impl HugePages {
         Self { split: Mutex::default() }
     }
 
+    /// Has untouched memory come in small pages, until the guest frees a whole huge one.
+    pub fn keep_small(&self, mapping: &Mapping, pages: Range<u64>) {
+        let mut split = self.split.lock().unwrap_or_else(PoisonError::into_inner);
+        let first = pages.start - pages.start % HUGE_PAGE_SIZE;
+        let starts = (first..pages.end.min(mapping.all().end)).step_by(HUGE_PAGE_SIZE as usize);
+        for start in starts.take(MAX_KEPT_SPLIT - split.len()) {
+            split.insert(start);
+            let _ = mapping.advise(start..start + HUGE_PAGE_SIZE, Advice::LinuxNoHugepage);
+        }
+    }
+
     pub fn before_discard(&self, mapping: &Mapping, pages: &Range<u64>) {
         let mut split = self.split.lock().unwrap_or_else(PoisonError::into_inner);
         let first = pages.start - pages.start % HUGE_PAGE_SIZE;

@@ -165,6 +165,15 @@ fn a_footprint_copies_the_pages_that_an_earlier_guest_wrote_and_changes_none() {
 }
 
 #[test]
+fn free_memory_near_a_footprint_comes_in_small_pages() {
+    let (mut earlier, mut later) = (Guest::from_template(), Guest::from_template());
+    earlier.write(PAGES - 600, 1 << 40);
+    later.ram.populate(&earlier.ram.footprint().unwrap());
+    later.write(PAGES - 1, 1 << 40);
+    assert_eq!(later.ram.resident().unwrap(), PAGE_SIZE);
+}
+
+#[test]
 fn a_second_offload_writes_only_what_has_changed() {
     let (mut guest, store) = (Guest::filled(1024), tempfile::tempfile().unwrap());
     let pager = guest.pager(&store, None, false);
