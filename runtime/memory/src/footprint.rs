@@ -37,7 +37,7 @@ impl GuestRam {
     /// No byte changes, so a wrong footprint costs only time and memory.
     pub fn populate(&self, footprint: &Footprint) -> Vec<Range<u64>> {
         if let Backing::Anonymous(huge) = &self.backing {
-            for span in &footprint.sparse {
+            for span in footprint.sparse.iter().filter(|span| !span.is_empty()) {
                 let gaps = self.elsewhere().extents.gaps(span.clone());
                 gaps.into_iter().for_each(|gap| huge.keep_small(&self.mapping, gap));
             }

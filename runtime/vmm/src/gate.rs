@@ -73,7 +73,9 @@ impl Drop for Closed<'_> {
 impl Member {
     /// The round for which the gate is closed, if it is.
     pub fn closed(&self) -> Option<u64> {
-        self.0.closed.load(SeqCst).then(|| lock(&self.0.state).round)
+        let state = self.0.closed.load(SeqCst).then(|| lock(&self.0.state))?;
+        // It may have opened meanwhile, and the round would then be one that has not begun.
+        self.0.closed.load(SeqCst).then_some(state.round)
     }
 
     /// Waits for the end of `round`. Work done to get ready for one round is not good for the next.
