@@ -143,15 +143,17 @@ fn a_start_boots_if_templates_are_off_or_cannot_be_made() {
 
 #[test]
 #[ignore = "long: runs in make test-full"]
-fn another_kernel_gets_another_template() {
+fn a_new_kernel_replaces_the_template() {
     let (store, bundle) = (Store::new(), announcing());
     let settings = format!("{}\nkernel = {:?}", store.settings(), bundle.path("vmlinux"));
     bundle.sh("cp $PVISOR_KERNEL vmlinux").ok();
     origin_of_a_start(&bundle, &settings);
-    let old = store.templates();
+    let states =
+        || Vec::from_iter(store.templates().iter().map(|dir| fs::read(dir.join("state")).unwrap()));
+    let old = states();
     bundle.sh("{ cat vmlinux; echo upgraded; } >new; mv new vmlinux").ok();
     origin_of_a_start(&bundle, &settings);
-    assert_eq!(store.templates().iter().any(|template| !old.contains(template)), on_kvm());
+    assert_eq!((states().len(), states() != old), (usize::from(on_kvm()), on_kvm()));
     assert_eq!(origin_of_a_start(&bundle, &settings), usual_origin());
 }
 
