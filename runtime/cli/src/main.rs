@@ -1,6 +1,7 @@
 //! The `pvisor` command: runc's verbs, and a few of its own.
 
 mod globals;
+mod images;
 mod output;
 mod verbs;
 

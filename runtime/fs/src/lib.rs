@@ -8,6 +8,7 @@ mod abi;
 mod backend;
 mod buffers;
 mod coherence;
+pub mod constant;
 mod counters;
 mod descriptors;
 mod journal;

@@ -31,23 +31,29 @@ impl Mount {
     }
 
     fn start(server: Arc<Server>, path: &Path) -> io::Result<Mount> {
-        let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let device = rustix::fs::open("/dev/fuse", flags, Mode::empty())?;
         let (stopped, stop) = pipe_with(PipeFlags::CLOEXEC)?;
-        let options = std::ffi::CString::new(format!(
-            "fd={},rootmode=40000,user_id={},group_id={},default_permissions,allow_other",
-            device.as_raw_fd(),
-            geteuid().as_raw(),
-            getegid().as_raw(),
-        ))?;
         let path = std::path::absolute(path)?;
-        let flags = MountFlags::NODEV | MountFlags::NOSUID;
-        mount("pvisor", &path, "fuse.pvisor", flags, options.as_c_str())?;
+        let device = attach(&path, OFlags::NONBLOCK, MountFlags::empty())?;
         let mut mounted = Mount { path, running: None };
         let serve = move || serve(&server, &device, &stopped);
         mounted.running = Some((stop, thread::Builder::new().name("fs".into()).spawn(serve)?));
         Ok(mounted)
     }
+}
+
+/// Opens `/dev/fuse`, and mounts that connection at `path` for all users.
+pub(crate) fn attach(path: &Path, open: OFlags, flags: MountFlags) -> io::Result<OwnedFd> {
+    let device =
+        rustix::fs::open("/dev/fuse", open | OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+    let options = std::ffi::CString::new(format!(
+        "fd={},rootmode=40000,user_id={},group_id={},default_permissions,allow_other",
+        device.as_raw_fd(),
+        geteuid().as_raw(),
+        getegid().as_raw(),
+    ))?;
+    let flags = flags | MountFlags::NODEV | MountFlags::NOSUID;
+    mount("pvisor", path, "fuse.pvisor", flags, options.as_c_str())?;
+    Ok(device)
 }
 
 impl Drop for Mount {

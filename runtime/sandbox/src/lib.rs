@@ -31,7 +31,7 @@ pub use id::ContainerId;
 pub use monitor::{Condition, Origin};
 pub use process::is_ready;
 pub use pvisor_protocol::printable;
-pub use settings::parse_size;
+pub use settings::{ImageSettings, parse_size};
 pub use stand_in::StdioOptions;
 pub use state::{SHIM_ROOT, State, Status, default_root};
 

@@ -33,6 +33,7 @@ mod doctor;
 mod events;
 mod exec;
 mod features;
+mod image;
 mod inspect;
 mod kill;
 mod list;
@@ -43,6 +44,7 @@ mod restore;
 mod resume;
 mod run;
 mod setup;
+mod snapshotter;
 mod spec;
 mod start;
 mod state;
@@ -56,7 +58,7 @@ verbs! {
     Events => events, Spec => spec, Features => features, Checkpoint => checkpoint,
     Restore => restore,
     Setup => setup, Doctor => doctor, Inspect => inspect, Offload => offload, Wake => wake,
-    Top => top,
+    Top => top, Image => image, Snapshotter => snapshotter,
 }
 
 impl Verb {

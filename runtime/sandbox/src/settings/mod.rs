@@ -1,5 +1,7 @@
 //! pVisor's own settings: the system's file, the user's, a profile, then annotations.
 
+mod images;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,6 +10,7 @@ use std::{env, fs, io};
 use pvisor_vmm::{Engine, MAX_VCPUS};
 use serde::Deserialize;
 
+pub use self::images::ImageSettings;
 use crate::{Error, Result, oci, process};
 
 pub const SYSTEM_FILE: &str = "/etc/pvisor/config.toml";
@@ -33,6 +36,7 @@ pub struct Settings {
     pub templates: bool,
     pub template_dir: PathBuf,
     pub offload: OffloadSettings,
+    pub images: ImageSettings,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +77,13 @@ struct Layer {
     store_dir: Option<PathBuf>,
     shared_backing: Option<bool>,
     sharing_group: Option<String>,
+    image_dir: Option<PathBuf>,
+    image_cache_size: Option<toml::Value>,
+    fill_after: Option<String>,
+    registry_timeout: Option<String>,
+    insecure_registries: Option<Vec<String>>,
+    trust_indexes: Option<bool>,
+    lazy_repositories: Option<Vec<String>>,
     profiles: BTreeMap<String, Layer>,
 }
 
@@ -132,6 +143,7 @@ impl Settings {
                 shared_backing: false,
                 sharing_group: "default".into(),
             },
+            images: ImageSettings::new(place("XDG_CACHE_HOME", ".cache", "/var/cache", "registry")),
         };
         let mut chosen = Vec::new();
         for path in files {
@@ -158,11 +170,13 @@ impl Settings {
             ("qemu", &layer.qemu),
             ("template_dir", &layer.template_dir),
             ("store_dir", &layer.store_dir),
+            ("image_dir", &layer.image_dir),
         ] {
             if let Some(path) = path.as_ref().filter(|path| !path.is_absolute()) {
                 return Err(Error::invalid(key, format!("{path:?} must be an absolute path")));
             }
         }
+        self.images.apply(&layer)?;
         self.kernel = layer.kernel.or(self.kernel.take());
         self.qemu = layer.qemu.or(self.qemu.take());
         let offload = &mut self.offload;
@@ -192,7 +206,7 @@ impl Settings {
             ("max_memory", layer.max_memory, &mut self.max_memory),
         ] {
             if let Some(value) = value {
-                *setting = memory_size(key, &value.as_str().map_or(value.to_string(), Into::into))?;
+                *setting = size(key, &value)?;
             }
         }
         for (key, text, setting) in [
@@ -309,6 +323,10 @@ fn vcpu_count(field: &str, text: &str) -> Result<u32> {
     count.ok_or_else(|| Error::invalid(field, format!("{text:?} is not from 1 to {MAX_VCPUS}")))
 }
 
+fn size(key: &str, value: &toml::Value) -> Result<u64> {
+    memory_size(key, &value.as_str().map_or(value.to_string(), Into::into))
+}
+
 fn memory_size(field: &str, text: &str) -> Result<u64> {
     let problem =
         || format!("{text:?} is not a size of at least 16MiB, such as \"512MiB\" or \"2G\"");
@@ -371,6 +389,9 @@ mod tests {
             ("store_dir = 's'", "store_dir"),
             ("offload_after = '1ms'", "offload_after"),
             ("sharing_group = '../x'", "sharing_group"),
+            ("image_cache_size = 'big'", "image_cache_size"),
+            ("insecure_registries = ['http://r.test']", "insecure_registries"),
+            ("lazy_repositories = ['r.test/*']", "lazy_repositories"),
         ] {
             let error = load(&[text], None).unwrap_err().to_string();
             assert!(error.contains(named), "{error}");
