@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with tests/engines
 # A containerd on its default socket, with the runtime's shim. Its handler `pvisor` is that shim too.
+# Unless the runtime is runc, its snapshotter runs as well, and Kubernetes uses that.
 
 # import_image NAME TARBALL: as localhost/NAME:1
 import_image() {
@@ -40,7 +41,13 @@ restrict_oom_score_adj = true # root may lack the capability to lower it
 disable_apparmor = true
 cni = { bin_dir = "/usr/lib/cni", conf_dir = "$state/cni" }
 END
+        [ "${runtime##*/}" = runc ] || cat "$REPO/integration/containerd/snapshotter.toml"
     } >"$state/containerd.toml"
+    if [ "${runtime##*/}" != runc ]; then
+        image_service=unix:///run/pvisor-images/snapshotter.sock
+        start_daemon "$runtime" snapshotter --dir "$state/containerd/io.containerd.snapshotter.v1.pvisor"
+        await_daemon "${runtime##*/}" test -S "${image_service#unix://}"
+    fi
     PATH=${shim%/*}:$PATH start_daemon containerd --config "$state/containerd.toml"
     await_daemon containerd test -S /run/containerd/containerd.sock
     for image in "${!tarballs[@]}"; do import_image "$image" "${tarballs[$image]}"; done

@@ -3,11 +3,11 @@
 
 # start_daemon NAME ARG...: `restart-daemon NAME`, on the command's PATH, kills it and has it run again.
 start_daemon() {
-    local directory=$state/daemons/$1
+    local directory=$state/daemons/${1##*/}
     mkdir -p "$directory"
     # shellcheck disable=SC2016 # the inner shell expands these
     (cd / && in_cgroup setsid sh -c 'while "$@" & echo $! >"$0/pid"; wait $!; rm "$0/again" 2>/dev/null; do :; done' \
-        "$directory" "$@") </dev/null &>"$state/$1.log" &
+        "$directory" "$@") </dev/null &>"$state/${1##*/}.log" &
     daemon_pid=$!
     disown
     cat >/run/engines/bin/restart-daemon <<END

@@ -63,6 +63,7 @@ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 cgroupDriver: cgroupfs
 cgroupRoot: $cgroup
+imageServiceEndpoint: "${image_service:-}"
 failSwapOn: false
 oomScoreAdj: 0
 maxOpenFiles: $(ulimit -Hn)

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 
 use crate::agents::AgentOptions;
 use crate::files::Stage;
+use crate::images::ImageOptions;
 use crate::oci::{Container, Runtime};
 use crate::process::{Process, output_of};
 use crate::qemu::Emulator;
@@ -33,6 +34,7 @@ pub struct Host {
     pub emulator: Option<Emulator>,
     pub stage: Stage,
     pub agents: AgentOptions,
+    pub images: ImageOptions,
     /// The directory of the report.
     pub out: PathBuf,
     pub kernel: PathBuf,
@@ -92,6 +94,7 @@ impl Host {
             engine,
             stage: Stage::new(options.files.clone()),
             agents: options.agents.clone(),
+            images: options.images.clone(),
             out: options.out.clone(),
             kernel,
             rootfs,

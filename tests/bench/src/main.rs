@@ -6,6 +6,7 @@ mod chart;
 mod files;
 mod harness;
 mod host;
+mod images;
 mod microsandbox;
 mod network;
 mod oci;
@@ -30,6 +31,7 @@ use crate::agents::AgentOptions;
 use crate::chart::Chart;
 use crate::files::FileOptions;
 use crate::host::Host;
+use crate::images::ImageOptions;
 use crate::report::Report;
 
 /// Measures pvisor against its peers. Run it under tests/engines, as `make bench` does.
@@ -41,6 +43,9 @@ pub struct Options {
     /// The benchmarks to run [default: all]
     #[arg(value_parser = PossibleValuesParser::new(benchmarks::ALL.iter().map(|b| b.name)))]
     names: Vec<String>,
+    /// Only print which benchmarks would run
+    #[arg(long)]
+    list: bool,
     /// The pvisor binary
     #[arg(long)]
     pvisor: PathBuf,
@@ -81,6 +86,8 @@ pub struct Options {
     files: FileOptions,
     #[command(flatten)]
     agents: AgentOptions,
+    #[command(flatten)]
+    images: ImageOptions,
 }
 
 fn main() -> Result<ExitCode> {
@@ -92,14 +99,17 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let options = Options::parse();
+    let is_chosen = |name| options.names.is_empty() || options.names.iter().any(|own| own == name);
+    let chosen = benchmarks::ALL.iter().filter(|benchmark| is_chosen(benchmark.name));
+    if options.list {
+        chosen.for_each(|benchmark| println!("{}", benchmark.name));
+        return Ok(ExitCode::SUCCESS);
+    }
     let host = Host::prepare(&options)?;
     let mut report = Report::new(host.describe()?, &options.out)?;
     println!("{}", report.setting);
 
-    for benchmark in benchmarks::ALL {
-        if !options.names.is_empty() && !options.names.iter().any(|name| name == benchmark.name) {
-            continue;
-        }
+    for benchmark in chosen {
         let mut peers = (benchmark.peers)(&host);
         peers.retain(|p| options.peers.is_empty() || options.peers.iter().any(|n| n == p.name));
         let rounds = options.rounds.unwrap_or(benchmark.rounds);

@@ -49,7 +49,7 @@ impl Runtime {
         )
     }
 
-    fn with_settings(&self, program: &Path) -> Command {
+    pub fn with_settings(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
         command.envs(self.config.iter().map(|config| ("PVISOR_CONFIG", config)));
         command

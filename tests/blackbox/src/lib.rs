@@ -5,6 +5,8 @@
 
 mod bundle;
 mod outcome;
+pub mod proxy;
+mod registry;
 mod scene;
 
 use std::path::{Path, PathBuf};
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use bundle::Bundle;
 pub use outcome::{Outcome, finish};
+pub use registry::Registry;
 pub use scene::Scene;
 
 /// Only a hang comes near this, even in the lab.

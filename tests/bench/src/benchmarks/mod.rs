@@ -5,6 +5,7 @@ mod density;
 mod exec;
 mod files;
 mod idle;
+mod images;
 mod memory;
 mod network;
 mod offload;
@@ -32,6 +33,8 @@ pub const ALL: &[Benchmark] = &[
     offload::BENCHMARK,
     replay::BENCHMARK,
     density::BENCHMARK,
+    images::COLD,
+    images::WARM,
 ];
 
 /// Those whose rounds take too long to spend one on warming up.

@@ -1,3 +1,5 @@
+mod snapshotter;
+
 use pvisor_blackbox::Scene;
 
 use crate::{in_pod, pod};

@@ -1,4 +1,4 @@
-use pvisor_blackbox::Scene;
+use pvisor_blackbox::{Registry, Scene};
 use serde_json::json;
 
 use crate::{Pod, container, share_node};
@@ -20,6 +20,27 @@ fn a_pod_is_one_vm_that_follows_its_annotations_and_is_replaced_if_it_dies() {
     pod.wait_for("jsonpath={.status.containerStatuses[1].restartCount}=1");
     pod.wait_for("condition=Ready");
     pod.status(".containerStatuses[].lastState.terminated.exitCode").prints("255\n255");
+}
+
+#[test]
+fn a_pod_starts_lazily_with_its_pull_secret_and_outlives_the_snapshotter() {
+    let _alone = crate::NODE.write();
+    let (registry, scene) = (Registry::default(), Scene::default());
+    let image = registry.publish_data("estargz", "private/app");
+    registry.proxy.require_tokens(6);
+    let server = &registry.proxy.address;
+    let login = format!("--docker-server={server} --docker-username=user --docker-password=secret");
+    scene.sh(&format!("kubectl create secret docker-registry $N {login}")).ok();
+    let lazy = json!({"image": image, "imagePullPolicy": "Always"});
+    let spec = json!({"imagePullSecrets": [{"name": "$N"}], "containers": [container("a", "exec sleep 9999", lazy)]});
+    let pod = Pod::start(scene, spec);
+    pod.exec("a", "grep /2$ data/sums | sha256sum -c").prints("data/2: OK");
+    let (requests, bytes) = registry.proxy.traffic();
+    assert!(bytes < 4 << 20, "{bytes} of 17 MiB in {requests:#?}");
+
+    // This takes new tokens, and so the secret that the snapshotter has kept.
+    pod.sh("restart-daemon pvisor").ok();
+    pod.exec("a", "sha256sum -c data/sums | grep -c OK").prints("16");
 }
 
 #[test]
