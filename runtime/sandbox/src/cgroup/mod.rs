@@ -284,9 +284,8 @@ impl Directory {
 fn enable_controllers(dir: &Path) {
     let read = |file| fs::read_to_string(dir.join(file)).unwrap_or_default();
     let (offered, enabled) = (read("cgroup.controllers"), read("cgroup.subtree_control"));
-    for name in ["memory", "cpu", "cpuset", "io", "pids"] {
-        let is_in = |list: &str| list.split_whitespace().any(|listed| listed == name);
-        if is_in(&offered) && !is_in(&enabled) {
+    for name in offered.split_whitespace() {
+        if !enabled.split_whitespace().any(|listed| listed == name) {
             let _ = write(&dir.join("cgroup.subtree_control"), &format!("+{name}"));
         }
     }
