@@ -15,8 +15,9 @@ use crate::sys;
 
 /// How long the guest gets to answer.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// After SIGKILL, how long a stand-in waits for a stuck guest or a reader that has stopped.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// After SIGKILL, how long a stand-in waits for a stuck guest or a reader that has stopped. Podman
+/// reports a failure if the exit takes five seconds.
+const KILL_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a checkpoint waits for the reader of output that has left the guest.
 const READER_PATIENCE: Duration = Duration::from_secs(5);
 
