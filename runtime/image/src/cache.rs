@@ -52,8 +52,15 @@ impl Cache {
         self.dir.join("indexes").join(key.hex())
     }
 
-    pub fn has(&self, digest: &Digest) -> bool {
-        self.chunk_path(digest).exists()
+    /// It may still turn out to be damaged, but not in the way that a crash usually leaves.
+    pub fn has(&self, digest: &Digest, len: u32) -> bool {
+        fs::metadata(self.chunk_path(digest)).is_ok_and(|file| file.len() == u64::from(len))
+    }
+
+    /// Puts a chunk last in line for eviction.
+    pub fn touch(&self, digest: &Digest) {
+        let _ = File::open(self.chunk_path(digest))
+            .and_then(|file| file.set_modified(SystemTime::now()));
     }
 
     /// Opens a file of the cache, which counts as using it.
@@ -78,7 +85,8 @@ impl Cache {
 
     pub fn put(&self, digest: &Digest, bytes: &[u8]) -> Result<()> {
         let path = self.chunk_path(digest);
-        if Self::open(&path).is_some() {
+        if self.has(digest, bytes.len() as u32) {
+            self.touch(digest);
             return Ok(());
         }
         let mut file = self.draft()?;
@@ -119,10 +127,6 @@ impl Cache {
             Ok(()) => u64::from_le_bytes(count),
             Err(_) => self.sweep(u64::MAX, |_| true).1,
         }
-    }
-
-    pub fn used(&self) -> Result<u64> {
-        Ok(self.read_ledger(&self.ledger()?))
     }
 
     /// Removes what is not `wanted`, and what is over the limit. Returns the bytes freed and left.
@@ -187,7 +191,7 @@ mod tests {
         let digest = put(&cache, 1);
         assert_eq!(cache.get(&digest).unwrap().len(), 4096);
         fs::write(cache.chunk_path(&digest), [0; 4096]).unwrap();
-        assert_eq!((cache.get(&digest), cache.has(&digest)), (None, false));
+        assert_eq!((cache.get(&digest), cache.has(&digest, 4096)), (None, false));
     }
 
     #[test]
@@ -202,7 +206,7 @@ mod tests {
         });
         cache.get(&digests[0]).unwrap();
         put(&cache, 4);
-        assert_eq!(digests.map(|digest| cache.has(&digest)), [true, false, false, true]);
+        assert_eq!(digests.map(|digest| cache.has(&digest, 4096)), [true, false, false, true]);
     }
 
     #[test]

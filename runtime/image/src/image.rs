@@ -2,10 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Cache;
+use crate::error::despite_damage;
+use crate::layer::index::Codec;
 use crate::layer::{Layer, Source, Stored, published};
 use crate::reference::Version;
 use crate::registry::Registry;
@@ -69,8 +72,9 @@ impl Image {
         layers.retain(|layer| {
             [layer.key(), layer.scanned().key()].iter().all(|key| !cache.index_path(key).exists())
         });
-        in_parallel(&layers, CONNECTIONS, |layer| layer.index(registry, cache, progress).map(drop))
-            .map(drop)
+        let budget = Budget::default();
+        let fetch = |layer: &&Layer| budget.index(layer, registry, cache, progress).map(drop);
+        in_parallel(&layers, CONNECTIONS, fetch).map(drop)
     }
 
     /// A layer can be in an image twice, and is then fetched once. The largest come first.
@@ -86,15 +90,15 @@ impl Image {
         cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<(Tree, Vec<(Layer, Stored)>)> {
-        let fetch = |layer: &&Layer| Ok((layer.key(), layer.index(registry, cache, progress)?));
+        let budget = Budget::default();
+        let index = |layer: &Layer| budget.index(layer, registry, cache, progress);
+        let fetch = |layer: &&Layer| Ok((layer.key(), index(layer)?));
         let fetched = in_parallel(&self.distinct_layers(), CONNECTIONS, fetch)?;
         let mut fetched: BTreeMap<_, _> = fetched.into_iter().collect();
 
         let (mut merger, mut opened) = (Merger::new(), Vec::new());
         for layer in &self.layers {
-            let mut stored = fetched
-                .remove(&layer.key())
-                .map_or_else(|| layer.index(registry, cache, progress), Ok)?;
+            let mut stored = fetched.remove(&layer.key()).map_or_else(|| index(layer), Ok)?;
             let entries = std::mem::take(&mut stored.index.entries);
             merger.add_layer(&entries).map_err(|problem| Error::refused(layer, problem))?;
             opened.push((layer.clone(), stored));
@@ -109,22 +113,69 @@ impl Image {
         cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<Vec<(Layer, Stored)>> {
-        let mut plain: Vec<Layer> = Vec::new();
-        for layer in self
-            .layers
-            .iter()
-            .filter(|layer| matches!(layer.source, Source::Scan | Source::Published(_)))
-        {
-            if layer.codec == crate::layer::index::Codec::Zstd {
+        let mut plain: Vec<_> = self.distinct_layers();
+        plain.retain(|layer| matches!(layer.source, Source::Scan | Source::Published(_)));
+        let budget = Budget::default();
+        let make = |layer: &&Layer| {
+            let stored = budget.index(&layer.scanned(), registry, cache, progress)?;
+            if stored.index.codec == Codec::Zstd {
                 log::warn!(
                     "{layer} is plain zstd, which cannot be indexed; push it as zstd:chunked or gzip"
                 );
-            } else if !plain.contains(&layer.scanned()) {
-                plain.push(layer.scanned());
+                return Ok(None);
             }
+            Ok(Some((layer.scanned(), stored)))
+        };
+        let mut made: Vec<_> =
+            in_parallel(&plain, CONNECTIONS, make)?.into_iter().flatten().collect();
+        made.sort_by_key(|(layer, _)| layer.digest);
+        Ok(made)
+    }
+
+    /// What containerd calls each layer together with those below it, by the image's own word.
+    pub(crate) fn chain_ids(&self, registry: &Registry) -> Result<Vec<Digest>> {
+        const WHAT: &str = "the image's configuration";
+        let Descriptor { digest, size, .. } = self.config;
+        if size > limits::DOCUMENT {
+            return Err(Error::refused(
+                WHAT,
+                format_args!("it is over {} MiB", limits::DOCUMENT >> 20),
+            ));
         }
-        in_parallel(&plain, CONNECTIONS, |layer| {
-            Ok((layer.clone(), layer.index(registry, cache, progress)?))
-        })
+        let json = despite_damage(|| {
+            let json = registry.blob(digest, 0..size)?.bytes()?;
+            Some(json).filter(|json| Digest::of(json) == digest).ok_or(Error::Corrupt(WHAT.into()))
+        })?;
+        let ids = serde_json::from_slice(&json).and_then(|mut all: serde_json::Value| {
+            serde_json::from_value::<Vec<Digest>>(
+                all.pointer_mut("/rootfs/diff_ids").map(|ids| ids.take()).unwrap_or_default(),
+            )
+        });
+        let mut ids = ids.map_err(|error| Error::refused(WHAT, error))?;
+        (1..ids.len()).for_each(|n| ids[n] = Digest::of(format!("{} {}", ids[n - 1], ids[n])));
+        Ok(ids)
+    }
+}
+
+/// What the indexes of one image have taken. Each is within the limits, but a few bytes can make one.
+#[derive(Default)]
+struct Budget(AtomicU64);
+
+impl Budget {
+    fn index(
+        &self,
+        layer: &Layer,
+        registry: &Registry,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Result<Stored> {
+        let stored = layer.index(registry, cache, progress)?;
+        let weight = stored.index.weight();
+        if self.0.fetch_add(weight, Relaxed) + weight > limits::TABLES {
+            let problem =
+                format!("the indexes of its layers take over {} MiB", limits::TABLES >> 20);
+            return Err(Error::refused("the image", problem));
+        }
+        Ok(stored)
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{self, Read};
 use std::marker::PhantomData;
+use std::sync::{Mutex, MutexGuard};
 
 use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
 
@@ -13,8 +14,8 @@ pub const LAYERS: usize = 256;
 pub const FILES: usize = 2_000_000;
 /// A layer's table of contents, or all the names and attributes in it.
 pub const TABLE: u64 = 256 << 20;
-/// The tables of all layers of an image.
-pub const TABLES: u64 = 1 << 30;
+/// The indexes of all layers of an image, in memory.
+pub const TABLES: u64 = 512 << 20;
 /// A layer, packed or unpacked.
 pub const LAYER: u64 = 256 << 30;
 /// What is checked by one digest, and so held in memory at once.
@@ -24,6 +25,12 @@ pub const NAME: usize = 255;
 /// The extended attributes of one file, and any one header of a tar.
 pub const HEADER: usize = 1 << 20;
 pub const XATTR: usize = 64 << 10;
+
+/// A table takes several times its size while it is parsed, so only one is at a time.
+pub fn turn_to_parse() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    crate::lock(&TURN)
+}
 
 /// All of `input`, or nothing if that is more than `limit`.
 pub fn read_at_most(input: impl Read, limit: u64) -> io::Result<Option<Vec<u8>>> {

@@ -62,6 +62,10 @@ impl Order {
         let run = || {
             let mut command = Command::new("/proc/self/exe");
             command.arg0("pvisor").args(["image", "serve"]).current_dir("/");
+            for name in ["REGISTRY_AUTH_FILE", "DOCKER_CONFIG", "SSL_CERT_FILE"] {
+                let path = std::env::var_os(name).and_then(|path| std::path::absolute(path).ok());
+                command.envs(path.map(|path| (name, path)));
+            }
             let mut child =
                 command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn()?;
             let (mut input, output) =
@@ -103,7 +107,8 @@ pub fn serve() -> Result<()> {
 fn start(
     Order { config, image, login, path }: Order,
 ) -> Result<(Arc<Files>, std::os::fd::OwnedFd)> {
-    let (registry, cache) = (Registry::new(&config, &image.reference, login), config.cache()?);
+    let (registry, cache) =
+        (Registry::new(&config, &image.reference, login).known(), config.cache()?);
     let (tree, layers) = image.open(&registry, &cache, &Silent)?;
     let device = constant::mount(&path).map_err(|error| {
         Error::Reported(format!("{error}; without root, run this under `podman unshare`"))

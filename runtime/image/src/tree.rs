@@ -29,7 +29,6 @@ pub struct Tree {
 pub struct Merger {
     files: Vec<(Node, Place, BTreeMap<Box<[u8]>, usize>)>,
     layer: usize,
-    weight: u64,
 }
 
 /// The names in a path, which must stay inside the image.
@@ -39,7 +38,9 @@ fn split(path: &[u8]) -> Result<Vec<&[u8]>, &'static str> {
         match name {
             b"" | b"." => {}
             b".." => _ = names.pop().ok_or("leads out of the image")?,
-            name if name.len() > limits::NAME || path.len() > limits::PATH => {
+            name if name.strip_prefix(WHITEOUT).unwrap_or(name).len() > limits::NAME
+                || path.len() > limits::PATH =>
+            {
                 return Err("is too long");
             }
             name if name.contains(&0) => return Err("holds a NUL"),
@@ -61,14 +62,10 @@ fn directory() -> Node {
 
 impl Merger {
     pub fn new() -> Self {
-        Self { files: vec![(directory(), Place::default(), BTreeMap::new())], layer: 0, weight: 0 }
+        Self { files: vec![(directory(), Place::default(), BTreeMap::new())], layer: 0 }
     }
 
     pub fn add_layer(&mut self, entries: &[Entry]) -> Result<(), String> {
-        self.weight += entries.iter().map(Entry::weight).sum::<u64>();
-        if self.weight > limits::TABLES {
-            return Err(format!("the image has over {} GiB of names", limits::TABLES >> 30));
-        }
         // Whiteouts hide only what lower layers have, wherever in the layer they stand.
         for step in [Self::hide, Self::add] {
             for entry in entries {
@@ -143,6 +140,12 @@ impl Merger {
                     .filter(|&id| !self.files[id].0.is_dir())
                     .ok_or("is a hard link to no file")?;
                 self.files[dir].2.insert(name.into(), id);
+                // An engine applies the link's header to the file.
+                let (own, file) = (node(entry)?, &mut self.files[id].0);
+                (file.uid, file.gid, file.mtime) = (own.uid, own.gid, own.mtime);
+                if file.target.is_empty() {
+                    file.mode = file.mode & libc::S_IFMT | own.mode & !libc::S_IFMT;
+                }
             }
             (Kind::Directory, Some((id, lower, _))) if lower.is_dir() => {
                 self.files[id].0 = node(entry)?

@@ -11,12 +11,19 @@ import (
 
 	api "github.com/containerd/containerd/api/services/snapshots/v1"
 	"github.com/containerd/containerd/contrib/snapshotservice"
-	"github.com/containerd/stargz-snapshotter/service"
+	"github.com/containerd/stargz-snapshotter/fs"
+	"github.com/containerd/stargz-snapshotter/fs/config"
+	"github.com/containerd/stargz-snapshotter/fs/layer"
+	"github.com/containerd/stargz-snapshotter/snapshot"
 	"google.golang.org/grpc"
 )
 
 func main() {
-	snapshotter, err := service.NewStargzSnapshotterService(context.Background(), os.Args[2], &service.Config{})
+	layers, err := fs.NewFilesystem(os.Args[2]+"/layers", config.Config{}, fs.WithOverlayOpaqueType(layer.OverlayOpaqueTrusted))
+	if err != nil {
+		log.Fatal(err)
+	}
+	snapshotter, err := snapshot.NewSnapshotter(context.Background(), os.Args[2]+"/snapshots", layers, snapshot.AsynchronousRemove)
 	if err != nil {
 		log.Fatal(err)
 	}

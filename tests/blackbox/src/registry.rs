@@ -67,7 +67,7 @@ impl Registry {
     /// `/data/sums` has their SHA-256.
     pub fn publish_data(&self, format: &str, name: &str) -> String {
         let dir = tempfile::tempdir().unwrap();
-        let script = r#"mkdir data root; tar -xC root -f "$("$0" busybox)"; tar -b1 -cC root -f 0.tar .
+        let script = r#"mkdir data root; tar -xpC root -f "$("$0" busybox)"; tar -b1 -cC root -f 0.tar .
             for n in $(seq 0 15); do head -c 1M /dev/urandom >data/$n; done
             sha256sum data/* >sums; mv sums data; tar -b1 --sort=name -cf 1.tar data"#;
         let mut make = Command::new("sh");

@@ -37,7 +37,20 @@ fn a_rootless_bundle_runs_without_an_engine() {
 }
 
 mod vm {
-    use pvisor_blackbox::{Scene, on_kvm};
+    use pvisor_blackbox::{Registry, Scene, on_kvm};
+
+    #[test]
+    fn an_image_mounts_in_podmans_namespace_and_is_spared_outside_it() {
+        let (registry, scene) = (Registry::default(), Scene::default());
+        let image = registry.publish_data("tar", "app");
+        scene.sh(&format!("$PVISOR_BIN image mount {image}")).fails(1, &["podman unshare"]);
+        let script = format!(
+            "M=$(podman unshare $PVISOR_BIN image mount {image}); $PVISOR_BIN image gc --all --json | jq .freed
+            podman run --rm --rootfs $M:O sh -c 'stat -c %a /tmp; grep /3$ data/sums | sha256sum -c'
+            podman unshare $PVISOR_BIN image umount $M"
+        );
+        scene.sh(&script).prints("0\n1777\ndata/3: OK");
+    }
 
     #[test]
     #[ignore = "long: runs in make test-full"]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Content, Run};
+use crate::layer::index::Chunk;
 use crate::{Error, Progress, Result, in_parallel, lock};
 
 /// A reader that needs a segment of a longer run waits for all that comes before it.
@@ -43,6 +44,10 @@ impl Content {
         runs
     }
 
+    fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        self.layers.iter().flat_map(|open| &open.stored.index.chunks)
+    }
+
     fn everything(&self) -> impl Iterator<Item = Run> {
         (0..self.layers.len()).map(|layer| self.run_for(layer, 0..u64::MAX))
     }
@@ -78,6 +83,10 @@ impl Content {
     }
 
     pub fn pull(self: &Arc<Self>, progress: &dyn Progress) -> Result<()> {
+        // It may be needed offline, when a damaged chunk cannot be fetched again.
+        self.chunks()
+            .filter(|chunk| self.cache.get(&chunk.digest).is_some())
+            .for_each(|chunk| self.cache.touch(&chunk.digest));
         let runs = self.plan(self.everything(), LONG_RUN);
         if runs.is_empty() {
             return Ok(());
@@ -95,17 +104,19 @@ impl Content {
         }
     }
 
-    /// Fetches the rest, whenever no reader has had to wait for `quiet`. It never causes an eviction.
+    /// Fetches the rest, whenever no reader has had to wait for `quiet`. An image that would push
+    /// most else out of the cache is left as it is.
     pub fn fill(self: &Arc<Self>, quiet: Duration) -> Result<()> {
+        if self.chunks().map(|chunk| u64::from(chunk.len)).sum::<u64>() > self.cache.limit() / 2 {
+            return Ok(());
+        }
         std::thread::sleep(quiet);
+        self.chunks().for_each(|chunk| self.cache.touch(&chunk.digest));
         for run in self.plan(self.everything(), SHORT_RUN) {
             let calm =
                 || lock(&self.state).last_miss.and_then(|miss| quiet.checked_sub(miss.elapsed()));
             while let Some(left) = calm() {
                 std::thread::sleep(left);
-            }
-            if self.cache.used()? > self.cache.limit() / 4 * 3 {
-                break;
             }
             self.bring(&run)?;
             if self.missing(&run).is_some() {

@@ -71,15 +71,39 @@ impl Content {
     /// From the first to the last chunk of the run that the cache lacks.
     pub(super) fn missing(&self, run: &Run) -> Option<Range<usize>> {
         let open = &self.layers[run.layer];
-        let lacks = |&chunk: &usize| !self.cache.has(&open.stored.index.chunks[chunk].digest);
+        let lacks = |&chunk: &usize| !self.has_chunk(open, chunk);
         let chunks = open.chunks_of(&run.segments);
         let first = chunks.clone().find(lacks)?;
         Some(first..(first..chunks.end).rfind(lacks).unwrap_or(first) + 1)
     }
 
+    fn has_chunk(&self, open: &Open, chunk: usize) -> bool {
+        let Chunk { digest, len, .. } = &open.stored.index.chunks[chunk];
+        self.cache.has(digest, *len)
+    }
+
     fn fetch(&self, run: &Run) -> Result<()> {
-        let Some(missing) = self.missing(run) else { return Ok(()) };
-        let open @ Open { layer, stored, .. } = &self.layers[run.layer];
+        let (Some(missing), open) = (self.missing(run), &self.layers[run.layer]) else {
+            return Ok(());
+        };
+        match self.fetch_chunks(open, missing.clone()) {
+            // A published index has been deleted, and its windows with it. A cached chunk is one too.
+            Err(Error::NotFound { .. }) if matches!(open.layer.source, Source::Published(_)) => {
+                let chunks = &open.stored.index.chunks;
+                let has_window = |&n: &usize| {
+                    chunks[n - 1].span != chunks[n].span && self.has_chunk(open, n - 1)
+                };
+                self.fetch_chunks(
+                    open,
+                    (1..missing.start).rfind(has_window).unwrap_or(0)..missing.end,
+                )
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn fetch_chunks(&self, open: &Open, missing: Range<usize>) -> Result<()> {
+        let Open { layer, stored, .. } = open;
         let (chunks, bytes) = stored.index.cover(missing);
         let len = bytes.end - bytes.start;
         let (window, blob) = thread::scope(|scope| {
@@ -101,7 +125,7 @@ impl Content {
             }
             Ok(())
         };
-        let unpacked = stored.index.unpack(layer.codec, chunks, &mut blob, &window?, deliver);
+        let unpacked = stored.index.unpack(chunks, &mut blob, &window?, deliver);
         unpacked.map_err(|error| {
             Error::unwrap_or(error, |_| Error::Corrupt(format!("a chunk of {layer}")))
         })?;

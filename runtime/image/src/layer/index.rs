@@ -20,9 +20,10 @@ pub const FOOTER: u64 = 16;
 /// What deflate can refer back to.
 pub const WINDOW: usize = 32 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Codec {
+    #[default]
     None,
     Gzip,
     Zstd,
@@ -30,6 +31,8 @@ pub enum Codec {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Index {
+    /// What the blob really is. Engines look for themselves, so a manifest may be wrong.
+    pub codec: Codec,
     /// The stream is the whole tar, so unpacking runs on from one span into the next.
     pub is_continuous: bool,
     /// The image's maker expects a start to read this much of the stream.
@@ -121,13 +124,13 @@ impl Entry {
             Kind::Symlink(target) | Kind::HardLink(target) => target.len(),
             _ => 0,
         };
-        (64 + self.path.len() + target + self.xattrs.0.len()) as u64
+        (size_of::<Self>() + self.path.len() + target + self.xattrs.0.len()) as u64
     }
 }
 
 impl Index {
     /// Whether it can describe a blob of `size` bytes. Every other use relies on this.
-    pub fn check(&self, codec: Codec, size: u64) -> Result<(), &'static str> {
+    pub fn check(&self, size: u64) -> Result<(), &'static str> {
         let mut last = 0..0;
         for (number, Span { bytes, resume }) in self.spans.iter().enumerate() {
             // Deflate's blocks do not end at whole bytes, so neighbours may share one.
@@ -138,7 +141,7 @@ impl Index {
             let fits = |Resume { bits, window }: &Resume| {
                 *bits < 8 && !window.is_empty() && window.end - window.start <= 2 * WINDOW as u64
             };
-            let needs_one = self.is_continuous && codec == Codec::Gzip && number > 0;
+            let needs_one = self.is_continuous && self.codec == Codec::Gzip && number > 0;
             if resume.is_some() != needs_one || !resume.as_ref().is_none_or(fits) {
                 return Err("its index has an impossible starting point");
             }
@@ -167,6 +170,12 @@ impl Index {
         Ok(())
     }
 
+    /// About what it takes in memory.
+    pub fn weight(&self) -> u64 {
+        let lists = size_of_val(&self.spans[..]) + size_of_val(&self.chunks[..]);
+        self.entries.iter().map(Entry::weight).sum::<u64>() + lists as u64
+    }
+
     pub fn to_table(&self) -> io::Result<Vec<u8>> {
         let mut compressor = zstd::bulk::Compressor::new(3)?;
         compressor.include_checksum(true)?;
@@ -174,6 +183,7 @@ impl Index {
     }
 
     pub fn from_table(table: &[u8]) -> Result<Self, String> {
+        let _turn = limits::turn_to_parse();
         let unpacked = zstd::Decoder::with_buffer(table)
             .and_then(|plain| limits::read_at_most(plain, limits::TABLE));
         let plain = unpacked.map_err(|error| format!("its index is damaged: {error}"))?;

@@ -138,7 +138,7 @@ impl Layer {
         [&self.scanned(), self].into_iter().find_map(|layer| {
             let file = Cache::open(&cache.index_path(&layer.key()))?;
             let index = Index::from_table(&index::read_table(&file)?).ok()?;
-            index.check(self.codec, self.size).ok()?;
+            index.check(self.size).ok()?;
             Some(Stored { index, file, has_windows: layer.source == Source::Scan })
         })
     }
@@ -177,7 +177,7 @@ impl Layer {
         let mut blob = BufReader::with_capacity(128 << 10, Digesting::new(blob));
         let mut draft = cache.draft()?;
         let keep = &mut |digest: &Digest, bytes: &[u8]| Ok(cache.put(digest, bytes)?);
-        let index = scan::scan(&mut blob, self.codec, self.size, keep, &mut Windows(&mut draft));
+        let index = scan::scan(&mut blob, self.size, keep, &mut Windows(&mut draft));
         let refused = |error| Error::unwrap_or(error, |own| Error::refused(self, own));
         let index = index.map_err(refused)?;
         if blob.into_inner().finish().map_err(refused)? != self.digest {
@@ -192,7 +192,7 @@ impl Layer {
         cache: &Cache,
         mut draft: tempfile::NamedTempFile,
     ) -> Result<Stored> {
-        index.check(self.codec, self.size).map_err(|problem| Error::refused(self, problem))?;
+        index.check(self.size).map_err(|problem| Error::refused(self, problem))?;
         let written = index.to_table().and_then(|table| index::write_table(&mut draft, &table));
         written.cannot(format_args!("store the index of {self}"))?;
         let file = cache.keep(draft, &cache.index_path(&self.key()))?;

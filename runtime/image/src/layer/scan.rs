@@ -33,19 +33,27 @@ struct Cutter<'a, R: BufRead> {
 /// Gives each chunk to `keep`, and writes the windows to `windows`. Bad content is an error of the
 /// decoders' own, while those of the three arguments pass unchanged.
 pub fn scan(
-    blob: impl BufRead,
-    codec: Codec,
+    mut blob: impl BufRead,
     size: u64,
     keep: &mut dyn FnMut(&Digest, &[u8]) -> io::Result<()>,
     windows: &mut dyn Write,
 ) -> io::Result<Index> {
+    let mut magic = Vec::new();
+    blob.by_ref().take(4).read_to_end(&mut magic)?;
+    let codec = match magic[..] {
+        [0x1f, 0x8b, 8, _] => Codec::Gzip,
+        // A frame, or one that is to be skipped.
+        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Codec::Zstd,
+        _ => Codec::None,
+    };
+    let blob = magic.chain(blob);
     let input = match codec {
         Codec::None => Input::Plain(blob),
         Codec::Gzip => Input::Gzip(Gunzip::new(blob)?),
         Codec::Zstd => Input::Zstd(zstd::Decoder::with_buffer(blob)?),
     };
     let spans = vec![Span { bytes: 0..size, resume: None }];
-    let index = Index { is_continuous: true, spans, ..Index::default() };
+    let index = Index { codec, is_continuous: true, spans, ..Index::default() };
     let mut cutter =
         Cutter { input, index, chunk: Vec::new(), total: 0, keep, windows, written: 0 };
 

@@ -47,18 +47,17 @@ struct Scanned {
     windows: Vec<u8>,
 }
 
-fn scanned(blob: &[u8], codec: Codec, step: usize) -> Scanned {
+fn scanned(blob: &[u8], step: usize) -> Scanned {
     let (mut chunks, mut windows) = (HashMap::new(), Vec::new());
     let keep = &mut |digest: &Digest, bytes: &[u8]| Ok(_ = chunks.insert(*digest, bytes.to_vec()));
     let index =
-        scan(BufReader::with_capacity(step, blob), codec, blob.len() as u64, keep, &mut windows)
-            .unwrap();
-    assert_eq!(index.check(codec, blob.len() as u64), Ok(()));
+        scan(BufReader::with_capacity(step, blob), blob.len() as u64, keep, &mut windows).unwrap();
+    assert_eq!(index.check(blob.len() as u64), Ok(()));
     Scanned { index, chunks, windows }
 }
 
 /// The last chunk of those that it takes to get `chunk`.
-fn read(index: &Index, codec: Codec, blob: &[u8], windows: &[u8], chunk: usize) -> Option<Vec<u8>> {
+fn read(index: &Index, blob: &[u8], windows: &[u8], chunk: usize) -> Option<Vec<u8>> {
     let (chunks, bytes) = index.cover(chunk..chunk + 1);
     let window = match &index.span_of(chunk).resume {
         Some(resume) => zstd::bulk::decompress(
@@ -69,10 +68,7 @@ fn read(index: &Index, codec: Codec, blob: &[u8], windows: &[u8], chunk: usize) 
         None => Vec::new(),
     };
     let (part, mut last) = (&blob[bytes.start as usize..bytes.end as usize], None);
-    index
-        .unpack(codec, chunks, part, &window, &mut |_, bytes| Ok(last = Some(bytes)))
-        .ok()
-        .and(last)
+    index.unpack(chunks, part, &window, &mut |_, bytes| Ok(last = Some(bytes))).ok().and(last)
 }
 
 #[test]
@@ -88,11 +84,12 @@ fn every_chunk_can_be_read_alone_and_the_files_are_where_the_index_says() {
             (Codec::Zstd, zstd::encode_all(&plain[..], 1).unwrap()),
             (Codec::None, plain),
         ] {
-            let Scanned { index, chunks, windows } = scanned(&blob, codec, 64 << 10);
+            let Scanned { index, chunks, windows } = scanned(&blob, 64 << 10);
+            assert_eq!(index.codec, codec);
             assert_eq!(index.spans.len() > 1, codec != Codec::Zstd, "seed {seed}");
             let mut stream = Vec::new();
             for (number, chunk) in index.chunks.iter().enumerate() {
-                let bytes = read(&index, codec, &blob, &windows, number);
+                let bytes = read(&index, &blob, &windows, number);
                 assert!(
                     bytes.as_ref() == chunks.get(&chunk.digest),
                     "seed {seed}, {codec:?}, chunk {number}"
@@ -105,7 +102,7 @@ fn every_chunk_can_be_read_alone_and_the_files_are_where_the_index_says() {
             });
             assert!(found.eq(files.iter()), "seed {seed}, {codec:?}");
             // But for the end of the tar, how the bytes arrive makes no difference.
-            let (slowly, most) = (scanned(&blob, codec, 97).index, index.chunks.len() - 2);
+            let (slowly, most) = (scanned(&blob, 97).index, index.chunks.len() - 2);
             assert!(slowly.chunks[..most] == index.chunks[..most], "seed {seed}, {codec:?}");
         }
     }
@@ -115,21 +112,19 @@ fn every_chunk_can_be_read_alone_and_the_files_are_where_the_index_says() {
 fn a_false_table_is_refused_or_gives_only_bytes_with_their_digest() {
     let chance = &mut fastrand::Rng::with_seed(1);
     let blob = gzip(&tar(&[vec![7; 5000], (0..1 << 20).map(|_| chance.u8(..4)).collect()]));
-    let Scanned { index, windows, .. } = scanned(&blob, Codec::Gzip, 4096);
+    let Scanned { index, windows, .. } = scanned(&blob, 4096);
     let (table, mut refused) = (postcard::to_stdvec(&index).unwrap(), 0);
     for _ in 0..400 {
         let mut table = table.clone();
         (0..3).for_each(|_| *chance.choice(&mut table).unwrap() = chance.u8(..));
         let index = Index::from_table(&zstd::encode_all(&table[..], 1).unwrap());
-        let Some(index) =
-            index.ok().filter(|index| index.check(Codec::Gzip, blob.len() as u64).is_ok())
-        else {
+        let Some(index) = index.ok().filter(|index| index.check(blob.len() as u64).is_ok()) else {
             refused += 1;
             continue;
         };
         let _ = crate::tree::Merger::new().add_layer(&index.entries);
         if let Some(chunk) = chance.choice(0..index.chunks.len())
-            && let Some(bytes) = read(&index, Codec::Gzip, &blob, &windows, chunk)
+            && let Some(bytes) = read(&index, &blob, &windows, chunk)
         {
             assert_eq!(Digest::of(bytes), index.chunks[chunk].digest);
         }
@@ -145,11 +140,8 @@ fn an_index_of_format_1_still_reads_its_layer() {
         (std::fs::read(fixtures.join("layer.tar.gz")).unwrap(), std::fs::read(path).unwrap());
     let table = index::read_table(&std::fs::File::open(path).unwrap()).unwrap();
     let index = Index::from_table(&table).unwrap();
-    assert_eq!(index.check(Codec::Gzip, blob.len() as u64), Ok(()));
-    assert_eq!(index.entries, scanned(&blob, Codec::Gzip, 4096).index.entries);
+    assert_eq!(index.check(blob.len() as u64), Ok(()));
+    assert_eq!(index.entries, scanned(&blob, 4096).index.entries);
     let last = index.chunks.len() - 1;
-    assert!(
-        index.span_of(last).resume.is_some()
-            && read(&index, Codec::Gzip, &blob, &stored, last).is_some()
-    );
+    assert!(index.span_of(last).resume.is_some() && read(&index, &blob, &stored, last).is_some());
 }

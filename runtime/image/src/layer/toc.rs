@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::archive::Archive;
 use super::gzip::Gunzip;
-use super::index::{Chunk, Entry, Index, Kind, Span, Xattrs};
+use super::index::{Chunk, Codec, Entry, Index, Kind, Span, Xattrs};
 use super::{Layer, quote};
 use crate::registry::Registry;
 use crate::{Digest, Error, Result, limits};
@@ -72,6 +72,7 @@ pub fn estargz(registry: &Registry, layer: &Layer, digest: Digest) -> Result<Opt
     };
     packed.extend(&tail[start.saturating_sub(tail_start) as usize..]);
 
+    let _turn = limits::turn_to_parse();
     let mut archive = Archive::new(Gunzip::new(&packed[..]).map_err(|_| corrupt())?);
     let Ok(Some(own @ Entry { kind: Kind::File { start: gap, len }, .. })) = archive.next_entry()
     else {
@@ -80,7 +81,9 @@ pub fn estargz(registry: &Registry, layer: &Layer, digest: Digest) -> Result<Opt
     check_size(layer, len)?;
     let json =
         archive.content(len).ok().filter(|json| Digest::of(json) == digest).ok_or_else(corrupt)?;
-    let Some(mut index) = convert(&json, start).map_err(|e| Error::refused(layer, e))? else {
+    let Some(mut index) =
+        convert(&json, layer.codec, start).map_err(|e| Error::refused(layer, e))?
+    else {
         return Ok(None);
     };
 
@@ -115,11 +118,12 @@ pub fn zstd_chunked(
     if Digest::of(&packed) != digest {
         return Err(Error::Corrupt(format!("the table of contents of {layer}")));
     }
+    let _turn = limits::turn_to_parse();
     let json = zstd::Decoder::with_buffer(&packed[..])
         .and_then(|json| limits::read_at_most(json, limits::TABLE));
     let json =
         json.map_err(|error| Error::refused(layer, error))?.ok_or_else(|| too_large(layer))?;
-    convert(&json, start).map_err(|problem| Error::refused(layer, problem))
+    convert(&json, layer.codec, start).map_err(|problem| Error::refused(layer, problem))
 }
 
 fn too_large(layer: &Layer) -> Error {
@@ -131,13 +135,13 @@ pub fn check_size(layer: &Layer, len: u64) -> Result<()> {
 }
 
 /// `end` is where the files end in the blob.
-fn convert(json: &[u8], end: u64) -> Result<Option<Index>, String> {
+fn convert(json: &[u8], codec: Codec, end: u64) -> Result<Option<Index>, String> {
     let toc: Toc = serde_json::from_slice(json)
         .map_err(|error| format!("its table of contents is malformed: {error}"))?;
     if toc.version != 1 {
         return Ok(None);
     }
-    let (mut index, mut total, mut inner) = (Index::default(), 0u64, 0);
+    let (mut index, mut total, mut inner) = (Index { codec, ..Index::default() }, 0u64, 0);
     for parts in toc.entries.chunk_by(|_, next| next.r#type == "chunk") {
         let file = &parts[0];
         // JSON cannot hold a name that is not UTF-8, so it has been replaced.

@@ -24,7 +24,6 @@ impl Index {
     /// that match their digest reach `deliver`.
     pub fn unpack(
         &self,
-        codec: Codec,
         chunks: Range<usize>,
         mut blob: impl BufRead,
         window: &[u8],
@@ -36,7 +35,7 @@ impl Index {
             let end = self.spans[run[run.len() - 1].span as usize].bytes.end;
             skip(&mut blob, first.bytes.start - position)?;
             let mut packed = blob.by_ref().take(end - first.bytes.start);
-            let mut plain: Box<dyn Read> = match (codec, &first.resume) {
+            let mut plain: Box<dyn Read> = match (self.codec, &first.resume) {
                 (Codec::None, _) => Box::new(&mut packed),
                 (Codec::Gzip, None) => Box::new(Gunzip::new(&mut packed)?),
                 (Codec::Gzip, Some(resume)) => {

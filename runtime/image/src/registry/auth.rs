@@ -6,38 +6,72 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ureq::http::{Method, Uri};
 
 use super::transport::header;
-use super::{Credentials, Fault, Registry, Request};
+use super::{Credentials, Fault, Registry, Request, credentials};
 use crate::{Error, lock};
+
+/// The `Authorization` in use, and the challenge that it has answered.
+#[derive(Default)]
+pub struct Session {
+    pub authorization: Option<String>,
+    challenge: String,
+}
 
 impl Registry {
     /// Returns the `Authorization` to use in place of the one that was `refused`.
     pub(super) fn log_in(
         &self,
-        challenge: &str,
+        challenge: Option<String>,
         request: &Request,
         refused: Option<String>,
     ) -> Result<String, Fault> {
         // Held throughout, so that many requests whose token has expired ask for one new one.
-        let mut current = lock(&self.authorization);
-        if let Some(newer) = current.clone().filter(|_| *current != refused) {
+        let session = &mut *lock(&self.session);
+        if let Some(newer) =
+            session.authorization.clone().filter(|_| session.authorization != refused)
+        {
             return Ok(newer);
         }
+        self.patience.begin()?;
+        challenge.into_iter().for_each(|challenge| session.challenge = challenge);
+        let answer = |credentials| self.answer(&session.challenge, request, credentials);
+        // A pod's secret may have expired, while the node has a login of its own.
+        let own = self.login.own()?.map(|own| answer(Some(own)));
+        let authorization = match own {
+            Some(Ok(new)) if Some(&new) != refused.as_ref() => new,
+            Some(Err(fault)) if !matches!(fault, Fault::Lasting(Error::Denied { .. })) => {
+                return Err(fault);
+            }
+            own => match (credentials::of_engines(&self.reference, self.patience.limit)?, own) {
+                (None, Some(own)) => own?,
+                (engines, _) => answer(engines)?,
+            },
+        };
+        Ok(session.authorization.insert(authorization).clone())
+    }
+
+    fn answer(
+        &self,
+        challenge: &str,
+        request: &Request,
+        credentials: Option<Credentials>,
+    ) -> Result<String, Fault> {
         let denied = |cause: &str| Error::Denied {
             repository: self.reference.repository(),
             cause: cause.into(),
         };
         let (scheme, parameters) = parse(challenge);
-        let authorization = match (scheme.as_str(), self.login.credentials(&self.reference)?) {
-            (_, Some(Credentials::Token(token))) => format!("Bearer {token}"),
+        match (scheme.as_str(), credentials) {
+            (_, Some(Credentials::Token(token))) => Ok(format!("Bearer {token}")),
             ("bearer", credentials) => {
                 let actions = if request.method == Method::GET { "pull" } else { "pull,push" };
-                format!("Bearer {}", self.get_token(&parameters, actions, credentials)?)
+                Ok(format!("Bearer {}", self.get_token(&parameters, actions, credentials)?))
             }
-            ("basic", Some(Credentials::Password { user, password })) => basic(&user, &password),
-            ("basic", _) => return Err(denied("it wants a password").into()),
-            _ => return Err(denied("it asks for no login that is known").into()),
-        };
-        Ok(current.insert(authorization).clone())
+            ("basic", Some(Credentials::Password { user, password })) => {
+                Ok(basic(&user, &password))
+            }
+            ("basic", _) => Err(denied("it wants a password").into()),
+            _ => Err(denied("it asks for no login that is known").into()),
+        }
     }
 
     fn get_token(

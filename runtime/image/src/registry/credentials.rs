@@ -1,11 +1,15 @@
 //! Where passwords come from.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, fs, io, thread};
 
 use docker_credential::{CredentialRetrievalError as Problem, DockerCredential};
 use serde::{Deserialize, Serialize};
 
+use super::Fault;
+use crate::error::Context;
 use crate::reference::DOCKER_HUB;
 use crate::{Error, Reference, Result, files};
 
@@ -22,7 +26,7 @@ pub enum Credentials {
     Token(String),
 }
 
-/// Each falls back on the logins of Podman and Docker.
+/// Credentials to try before the logins of Podman and Docker.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub enum Login {
     #[default]
@@ -33,15 +37,25 @@ pub enum Login {
 }
 
 impl Login {
-    pub fn credentials(&self, reference: &Reference) -> Result<Option<Credentials>> {
-        let own = match self {
-            Self::Engines => None,
-            Self::Given(credentials) => Some(credentials.clone()),
-            Self::File(path) => files::read(path)?,
-        };
-        let engines = || auth_files().iter().find_map(|path| look_up(path, reference).transpose());
-        own.map(Ok).or_else(engines).transpose()
+    pub fn own(&self) -> Result<Option<Credentials>> {
+        match self {
+            Self::Engines => Ok(None),
+            Self::Given(credentials) => Ok(Some(credentials.clone())),
+            Self::File(path) => files::read(path),
+        }
     }
+}
+
+/// A helper that hangs is left to its thread.
+pub(super) fn of_engines(
+    reference: &Reference,
+    limit: Duration,
+) -> Result<Option<Credentials>, Fault> {
+    let (reference, (sender, found)) = (reference.clone(), mpsc::channel());
+    let find = move || auth_files().iter().find_map(|path| look_up(path, &reference).transpose());
+    thread::Builder::new().spawn(move || sender.send(find()).is_ok()).cannot("start a thread")?;
+    let late = |_| Fault::Passing("its credential helper does not answer".into(), None);
+    Ok(found.recv_timeout(limit).map_err(late)?.transpose()?)
 }
 
 /// In the order of containers-auth.json(5).

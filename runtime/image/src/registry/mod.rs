@@ -29,7 +29,7 @@ pub struct Registry {
     login: Login,
     /// The scheme and the host, once one has answered.
     origin: OnceLock<String>,
-    authorization: Mutex<Option<String>>,
+    session: Mutex<auth::Session>,
     /// Where the registry has sent us for each blob. That spares a round trip until it expires.
     places: Mutex<HashMap<Digest, Uri>>,
 }
@@ -70,16 +70,22 @@ impl Request<'_> {
 
 impl Registry {
     pub fn new(config: &Config, reference: &Reference, login: Login) -> Self {
-        let (origin, authorization, places) = Default::default();
+        let (origin, session, places) = Default::default();
         Self {
             reference: reference.clone(),
             transport: Transport::new(config, &reference.host),
             patience: Patience::new(&reference.host, config.registry_timeout),
             login,
             origin,
-            authorization,
+            session,
             places,
         }
+    }
+
+    /// For an image that has come from it: a name that is unknown now is then an outage, and no typo.
+    pub fn known(self) -> Self {
+        self.transport.has_answered.store(true, std::sync::atomic::Ordering::Relaxed);
+        self
     }
 
     fn problem(&self, problem: impl Into<String>) -> Error {
@@ -122,18 +128,23 @@ impl Registry {
             };
         }
 
-        let mut authorization = lock(&self.authorization).clone();
+        let mut authorization = lock(&self.session).authorization.clone();
         let (mut uri, mut response) = self.send_first(request, authorization.as_deref())?;
         let (mut logins, mut redirects) = (0, 0);
         loop {
             match response.status().as_u16() {
                 200..=299 => break,
-                // Another thread's token may have expired too, so there is room for two.
-                401 if logins < 2 && self.is_own(&uri) => {
+                // Another thread's token may have expired too, so there is room for two. Some
+                // registries answer a login that has expired with 403.
+                status @ (401 | 403)
+                    if logins < 2
+                        && self.is_own(&uri)
+                        && (status == 401 || authorization.is_some()) =>
+                {
                     logins += 1;
-                    let challenge = header(&response, "www-authenticate").unwrap_or("").to_owned();
+                    let challenge = header(&response, "www-authenticate").map(Into::into);
                     self.read_document(response)?;
-                    authorization = Some(self.log_in(&challenge, request, authorization)?);
+                    authorization = Some(self.log_in(challenge, request, authorization)?);
                 }
                 301..=303 | 307 | 308 if redirects < MAX_REDIRECTS => {
                     redirects += 1;

@@ -17,7 +17,7 @@ pub const LEAST_PROGRESS: u64 = 64 << 10;
 
 pub struct Patience {
     host: String,
-    limit: Duration,
+    pub limit: Duration,
     outage: Mutex<Option<Outage>>,
 }
 

@@ -25,7 +25,7 @@ pub struct Transport {
     plain_hosts: Vec<String>,
     silence: Duration,
     agent: OnceLock<Result<Agent, String>>,
-    has_answered: AtomicBool,
+    pub has_answered: AtomicBool,
 }
 
 pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {

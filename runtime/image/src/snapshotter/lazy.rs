@@ -9,19 +9,18 @@ use super::secrets::Secrets;
 use crate::registry::{Login, Registry};
 use crate::{Config, Digest, Image, Reference, Result, Silent, lock};
 
-/// The labels for the image and the layer: those of containerd's CRI, and of `ctr-remote rpull`.
-const NAMES: [(&str, &str); 2] = [
-    ("containerd.io/snapshot/cri.image-ref", "containerd.io/snapshot/cri.layer-digest"),
-    (
-        "containerd.io/snapshot/remote/stargz.reference",
-        "containerd.io/snapshot/remote/stargz.digest",
-    ),
-];
+/// The name that a layer is to get once it is unpacked.
+pub const TARGET: &str = "containerd.io/snapshot.ref";
+/// The label that names the image: that of containerd's CRI, and that of `ctr-remote rpull`.
+const NAMES: [&str; 2] =
+    ["containerd.io/snapshot/cri.image-ref", "containerd.io/snapshot/remote/stargz.reference"];
 const MANIFEST: &str = "containerd.io/snapshot/cri.manifest-digest";
 /// A decision is for one pull, whose layers come one after the other.
 const LASTS: Duration = Duration::from_secs(60);
 
-type Decision = Arc<OnceLock<(Option<Image>, Instant)>>;
+type Decision = Arc<OnceLock<(Option<Lazy>, Instant)>>;
+/// An image with the target of each layer.
+type Lazy = (Image, Vec<Digest>);
 
 #[derive(Default)]
 pub struct Decisions(Mutex<HashMap<(Reference, Option<Digest>), Decision>>);
@@ -36,10 +35,8 @@ impl Decisions {
         labels: &Labels,
         depth: usize,
     ) -> Option<Image> {
-        let (name, layer) = NAMES
-            .iter()
-            .find_map(|(name, layer)| Some((labels.get(*name)?, labels.get(*layer)?)))?;
-        let (reference, layer): (Reference, Digest) = (name.parse().ok()?, layer.parse().ok()?);
+        let reference: Reference = NAMES.iter().find_map(|name| labels.get(*name))?.parse().ok()?;
+        let target: Digest = labels.get(TARGET)?.parse().ok()?;
         let manifest = labels.get(MANIFEST).and_then(|digest| digest.parse().ok());
         if config
             .lazy_repositories
@@ -59,15 +56,15 @@ impl Decisions {
         }
         let decision = decisions.entry(key).or_default().clone();
         drop(decisions);
-        let (image, _) = decision.get_or_init(|| {
+        let (lazy, _) = decision.get_or_init(|| {
             let opened = open(config, secrets, &reference, manifest);
             let opened =
                 opened.inspect_err(|error| log::warn!("{reference} is not read lazily: {error}"));
             (opened.ok().flatten(), Instant::now())
         });
-        let mut image = image
-            .clone()
-            .filter(|image| image.layers.get(depth - 1).is_some_and(|own| own.digest == layer))?;
+        // An image's annotations become labels too, so only the target is surely containerd's.
+        let (mut image, _) =
+            lazy.clone().filter(|(_, targets)| targets.get(depth - 1) == Some(&target))?;
         image.layers.truncate(depth);
         Some(image)
     }
@@ -78,16 +75,20 @@ fn open(
     secrets: &Secrets,
     reference: &Reference,
     manifest: Option<Digest>,
-) -> Result<Option<Image>> {
+) -> Result<Option<Lazy>> {
     let login = secrets.for_pull(reference);
     let registry = Registry::new(config, reference, login.clone());
     let image = Image::resolve(&registry, config, reference, manifest)?;
     if !image.is_lazy() {
         return Ok(None);
     }
-    image.open(&registry, &config.cache()?, &Silent)?;
+    let cache = config.cache()?;
+    let targets = std::thread::scope(|scope| {
+        let targets = scope.spawn(|| image.chain_ids(&registry));
+        image.open(&registry, &cache, &Silent).and(targets.join().expect("a panic aborts"))
+    })?;
     if let Login::Given(credentials) = login {
         secrets.keep(reference, &credentials)?;
     }
-    Ok(Some(image))
+    Ok(Some((image, targets)))
 }

@@ -11,15 +11,12 @@ use bytes::Bytes;
 
 use super::api::{CommitRequest, Infos, Mounts, PrepareRequest, UpdateRequest};
 use super::grpc::{Code, Status, decode, encode};
-use super::lazy::Decisions;
+use super::lazy::{Decisions, TARGET};
 use super::secrets::{Offer, Secrets};
 use super::snapshots::{self, Kind, Snapshot, Snapshots};
 use crate::error::Context;
 use crate::server::{self, Order};
 use crate::{Config, Digest, Result, files, lock};
-
-/// The name that a layer is to get once it is unpacked.
-const TARGET: &str = "containerd.io/snapshot.ref";
 
 pub struct Service {
     config: Config,

@@ -30,6 +30,33 @@ fn dockers_credential_helper_answers_a_basic_challenge() {
         chmod +x docker-credential-test
         DOCKER_CONFIG=$PWD PATH=$PWD:$PATH pvisor image pull $I >/dev/null; cat asked"#;
     machine.sh(script).prints(&machine.registry.proxy.address);
+    machine.configure("registry_timeout = '1s'");
+    let hanging = "sed -i '2i exec sleep 20' docker-credential-test; DOCKER_CONFIG=$PWD PATH=$PWD:$PATH pvisor image pull $I";
+    machine.sh(hanging).fails(1, &["credential helper does not answer"]);
+}
+
+#[test]
+fn a_password_that_expires_with_a_403_is_looked_up_again() {
+    let machine = Machine::with("estargz");
+    let require = |login: &'static str| {
+        machine
+            .sh(&format!(
+                r#"echo '{{"auths": {{"'${{I%%/*}}'": {{"auth": "{login}"}}}}}}' >auth.json"#
+            ))
+            .ok();
+        machine.registry.proxy.set(move |request, ask| {
+            Some(match request.header("authorization") {
+                Some(given) if given.ends_with(login) => ask(&request),
+                Some(_) => Message::answer(403, ""),
+                None => Message::answer(401, "").with("www-authenticate", "Basic"),
+            })
+        });
+    };
+    require("dTox");
+    machine.sh("REGISTRY_AUTH_FILE=auth.json pvisor image mount $I >mounted").ok();
+    machine.sh("check 1").ok();
+    require("dToy");
+    machine.sh("check 9").ok();
 }
 
 #[test]

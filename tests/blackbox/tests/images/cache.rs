@@ -5,7 +5,8 @@ use crate::{MIB, Machine};
 #[test]
 fn a_pulled_image_needs_no_registry_and_another_name_for_it_no_download() {
     let machine = Machine::with("zstd:chunked");
-    machine.sh("pvisor image pull $I").ok();
+    let damage = "find cache/*/chunks -type f | sed -n 1,3p | xargs -I{} dd if=/dev/urandom of={} bs=8 count=1 conv=notrunc";
+    machine.sh(&format!("pvisor image pull $I; {damage}; pvisor image pull $I")).ok();
     machine.registry.proxy.traffic();
     machine.mount();
     machine.sh("check $(seq 0 15)").ok();
@@ -79,9 +80,17 @@ fn what_the_last_start_read_is_prefetched() {
 }
 
 #[test]
-fn the_rest_fills_in_the_background() {
+fn the_rest_fills_in_the_background_even_if_the_cache_is_full_of_other_things() {
     let machine = Machine::with("indexed");
-    machine.configure("fill_after = '1s'");
+    machine.configure("fill_after = '1s'\nimage_cache_size = '40MiB'");
+    for name in ["one", "two"] {
+        machine
+            .sh(&format!(
+                "pvisor image pull {}",
+                machine.registry.publish_data("tar", name).replace("127.0.0.1", "localhost")
+            ))
+            .ok();
+    }
     machine.mount();
     eventually(1.0, || machine.listed("cached"));
 }

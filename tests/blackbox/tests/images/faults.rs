@@ -115,3 +115,15 @@ fn a_registry_that_ignores_ranges_works() {
         assert!(machine.registry.proxy.traffic().1 < MIB, "{format}");
     }
 }
+
+#[test]
+fn a_mount_outlives_its_published_index() {
+    let machine = Machine::with("indexed");
+    machine.mount();
+    let layers = machine.sh("jq -r '.content.layers[].digest' cache/names/*").ok().to_owned();
+    machine.registry.proxy.set(move |request, ask| {
+        let is_layer = layers.lines().any(|digest| request.path().ends_with(digest));
+        Some(if is_layer { ask(&request) } else { Message::answer(404, "") })
+    });
+    machine.sh("check 12 3 8").ok();
+}

@@ -10,7 +10,7 @@ fn equals_what_podman_unpacks(format: &str) {
     machine.mount();
     assert_eq!(machine.listed("formats"), json!([format]));
     let compared = machine.sh(
-        r#"podman() { command podman --root $PWD/root --runroot $PWD/run --storage-opt overlay.skip_mount_home=true "$@"; }
+        r#"podman() { command podman --root $PWD/root --runroot /run/$N --storage-opt overlay.skip_mount_home=true "$@"; }
         (cd $M; python3 $HERE/describe.py) >ours
         podman pull -q --tls-verify=false $I >/dev/null
         P=$(podman image mount $I)

@@ -45,7 +45,7 @@ def everything():
         entry("large-ids", b"i", mode=0, uid=3_000_000, gid=4_000_000),
         entry("ping", b"p", xattrs={"security.capability": capability, "user.bin": b"\0\n\xff=\n"}),
         entry("linked", b"one inode", mode=0o600),
-        entry("tmp/link", type=LNKTYPE, linkname="linked", mode=0o600, mtime=1_700_000_006),
+        entry("tmp/link", type=LNKTYPE, linkname="linked", mode=0o640, uid=5),
         entry("absolute", type=SYMTYPE, linkname="/etc/" + "t" * 300),
         entry("dangling", type=SYMTYPE, linkname="../../nowhere", uid=7),
         entry("dev/null", type=CHRTYPE, devmajor=1, devminor=3, mode=0o666),
@@ -57,12 +57,13 @@ def everything():
         entry("/".join([*deep, "file"]), b"deep"),
         *(entry(f"many/{number}", text(chance.randrange(3000))) for number in range(700)),
         *(entry(name, b"old") for name in ["gone/x", "opaque/x", "opaque/sub/x", "to-file/x"]),
-        *(entry(name, b"old") for name in ["removed", "replaced", "to-dir"]),
+        *(entry(name, b"old") for name in ["removed", "replaced", "to-dir", "w" * 255]),
     ]
     yield [
         directory("./"),
         entry(".wh.gone"),
         entry(".wh.removed"),
+        entry(".wh." + "w" * 255),
         directory("opaque"),
         entry("opaque/-early", b"before the mark"),
         entry("opaque/.wh..wh..opq"),

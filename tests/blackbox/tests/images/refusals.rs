@@ -59,3 +59,33 @@ fn a_manifest_that_is_not_the_one_named_is_refused() {
     machine.registry.proxy.set(|_, _| Some(Message::answer(200, &" ".repeat(5 << 20))));
     machine.sh("pvisor image mount $I").fails(1, &["over 4 MiB"]);
 }
+
+#[test]
+fn many_small_layers_with_large_tables_are_refused() {
+    let machine = Machine::with("tar");
+    let table = r#"{ printf '{"version": 1, "entries": ['; yes "{\"type\": \"dir\", \"name\": \"$(printf './%.0s' $(seq 1000))\"}," | sed 20000q || :
+        echo '{"type": "dir"}]}'; } | zstd -qo table; sha256sum <table | cut -c-64"#;
+    let digest = format!("sha256:{}", machine.sh(table).ok());
+    let blob = std::fs::read(machine.scene.dir().join("table")).unwrap();
+    let layer = |number| {
+        let annotations = serde_json::json!({
+            "io.containers.zstd-chunked.manifest-checksum": digest,
+            "io.containers.zstd-chunked.manifest-position": format!("0:{}:0:1", blob.len()),
+        });
+        let kind = "application/vnd.oci.image.layer.v1.tar+zstd";
+        serde_json::json!({"mediaType": kind, "digest": digest, "size": blob.len() + number, "annotations": annotations})
+    };
+    let manifest =
+        serde_json::json!({"config": layer(0), "layers": Vec::from_iter((0..200).map(layer))})
+            .to_string();
+    machine.registry.proxy.set(move |request, _| {
+        let table = Message { body: blob.clone(), ..Message::answer(200, &" ".repeat(blob.len())) };
+        Some(if request.path().contains("/blobs/") {
+            table
+        } else {
+            Message::answer(200, &manifest)
+        })
+    });
+    machine.sh("pvisor image pull $I").fails(1, &["indexes of its layers take over 512 MiB"]);
+    assert!(machine.registry.proxy.traffic().0.len() < 30);
+}

@@ -24,6 +24,18 @@ fn lazy_and_plain_images_run_survive_a_restart_and_leave_nothing() {
         (registry.publish_data("estargz", "lazy"), registry.publish_data("gzip", "plain"));
     assert!(run(&lazy, "a") <= 1 && run(&plain, "b") >= 16);
     check("a", 1);
+    // An image's annotations become labels, and these name the other image.
+    let pose = format!(
+        r#"kind=application/vnd.oci.image.manifest.v1+json; api=http://{}/v2/poser/manifests/1
+        curl -fsS --noproxy '*' -H "Accept: $kind" $api |
+            jq '.layers[].annotations = {{"containerd.io/snapshot/cri.image-ref": "{lazy}"}}' |
+            curl -fsS --noproxy '*' -X PUT -H "Content-Type: $kind" --data-binary @- $api
+        ctr-remote images rpull --plain-http --snapshotter pvisor {poser} >/dev/null; ctr images rm --sync {poser}"#,
+        registry.direct,
+        poser = registry.publish_data("gzip", "poser"),
+    );
+    scene.sh(&pose).ok();
+    assert!(registry.proxy.traffic().1 >> 20 >= 16, "it has been given the other's layers");
 
     scene.sh("restart-daemon pvisor").ok();
     check("a", 2);
@@ -32,7 +44,7 @@ fn lazy_and_plain_images_run_survive_a_restart_and_leave_nothing() {
         &format!("{SNAPSHOTS} usage -b $N-a | awk 'NR == 2 {{ print ($2 > 0) }}'"),
         "1",
     );
-    assert_eq!(run(&lazy, "c"), 2, "only the two files that were read since");
+    assert_eq!(run(&lazy, "c"), 1, "only the file that was read since");
     check("c", 3);
     // The snapshotter's images have no name in the cache, and are spared all the same.
     scene.sh("$PVISOR_BIN image gc --all --json | jq .freed").prints("0");

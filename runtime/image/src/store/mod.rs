@@ -1,18 +1,18 @@
 //! The images that this user has: what `pvisor image` does.
 
+mod mounts;
+
 use std::collections::{BTreeSet, HashSet};
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use self::mounts::is_alive;
 use crate::cache::Cache;
 use crate::content::Content;
-use crate::error::Context;
 use crate::layer::published;
 use crate::registry::{Login, Registry};
-use crate::server::{self, Order};
 use crate::{Config, Digest, Error, Image, Progress, Reference, Result, files};
 
 pub struct Store {
@@ -45,17 +45,6 @@ impl Store {
 
     fn record_path(&self, reference: &Reference) -> PathBuf {
         self.config.dir.join("names").join(Digest::of(reference.to_string()).hex())
-    }
-
-    /// Two names of an image get a mount each, since each has its own registry and its own indexes.
-    fn mount_path(&self, image: &Image) -> PathBuf {
-        let all = serde_json::to_vec(&(image, self.config.dir.to_string_lossy()))
-            .expect("it has nothing that can fail");
-        self.config.mount_dir.join(&Digest::of(all).hex()[..24])
-    }
-
-    fn mount_record(&self, path: &Path) -> PathBuf {
-        self.config.dir.join("mounts").join(path.file_name().expect("it is one of `mount_path`"))
     }
 
     fn resolve(&self, reference: &Reference) -> Result<(Registry, Image)> {
@@ -94,91 +83,6 @@ impl Store {
         ))
     }
 
-    /// Without `refresh`, a name that is known means what it meant, and the registry is not asked.
-    pub fn mount(
-        &self,
-        reference: &Reference,
-        refresh: bool,
-        progress: &dyn Progress,
-    ) -> Result<PathBuf> {
-        let record = self.record_path(reference);
-        let known = if refresh { None } else { files::read::<Image>(&record)? };
-        let is_new = known.is_none();
-        let (registry, image) = match known {
-            Some(image) => (Registry::new(&self.config, reference, Login::Engines), image),
-            None => self.resolve(reference)?,
-        };
-        let path = self.mount_path(&image);
-        let _turn = self.take_turn(&path)?;
-        if !server::is_serving(&path) {
-            // The server would do this too, but has nowhere to show its progress.
-            image.fetch_indexes(&registry, &self.cache, progress)?;
-            let started = self.start_server(image.clone(), &path);
-            started.inspect_err(|_| _ = self.remove_mount(&path))?;
-        }
-        if is_new {
-            files::write(&record, &image)?;
-        }
-        Ok(path)
-    }
-
-    /// Keeps other commands from mounting or unmounting at `path`.
-    fn take_turn(&self, path: &Path) -> Result<File> {
-        files::make_dir(&self.config.mount_dir)?;
-        files::exclusive(&path.with_extension("lock"))
-    }
-
-    fn start_server(&self, image: Image, path: &Path) -> Result<()> {
-        server::unmount(path)?;
-        files::make_dir(path)?;
-        files::write(&self.mount_record(path), &image)?;
-        let log = path.with_extension("log");
-        let log = File::options()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .open(&log)
-            .cannot(format_args!("open {log:?}"))?;
-        Order { config: self.config.clone(), image, login: Login::Engines, path: path.into() }
-            .place(log.into())
-    }
-
-    /// With those whose server has died, as all do at a reboot. A name has several if it has moved meanwhile.
-    fn mounts(&self) -> Result<Vec<(PathBuf, Image)>> {
-        let images = read_all(&self.config.dir.join("mounts"))?;
-        Ok(images.into_iter().map(|image| (self.mount_path(&image), image)).collect())
-    }
-
-    /// The lock stays, since another command may be waiting for it.
-    fn remove_mount(&self, path: &Path) -> Result<()> {
-        server::unmount(path)?;
-        let _ = fs::remove_dir(path);
-        [path.with_extension("log"), self.mount_record(path)]
-            .iter()
-            .for_each(|path| _ = fs::remove_file(path));
-        Ok(())
-    }
-
-    /// Takes a name, a path that `mount` has printed, or nothing for all.
-    pub fn unmount(&self, which: Option<&str>) -> Result<()> {
-        let mut mounts = self.mounts()?;
-        if let Some(which) = which {
-            let reference =
-                (!which.starts_with('/')).then(|| which.parse::<Reference>()).transpose()?;
-            mounts.retain(|(path, image)| {
-                path == Path::new(which) || Some(&image.reference) == reference.as_ref()
-            });
-            if mounts.is_empty() {
-                return Err(Error::Reported(format!(
-                    "{which:?} is not mounted; `pvisor image ls` shows what is"
-                )));
-            }
-        }
-        mounts.iter().try_for_each(|(path, _)| {
-            self.take_turn(path).and_then(|_turn| self.remove_mount(path))
-        })
-    }
-
     /// Those that have a name, and those that have lost theirs to a newer one but are mounted.
     fn images(&self) -> Result<Vec<Image>> {
         let mut images = read_all(&self.config.dir.join("names"))?;
@@ -199,7 +103,7 @@ impl Store {
                 let chunks = stored.index.chunks.iter();
                 let lacking: u64 = chunks
                     .clone()
-                    .filter(|chunk| !self.cache.has(&chunk.digest))
+                    .filter(|chunk| !self.cache.has(&chunk.digest, chunk.len))
                     .map(|chunk| u64::from(chunk.len))
                     .sum();
                 let all: u64 = chunks.map(|chunk| u64::from(chunk.len)).sum();
@@ -210,7 +114,7 @@ impl Store {
                 formats: image.layers.iter().map(|layer| layer.format()).collect(),
                 size,
                 cached: if size == 0 { 1.0 } else { cached.sum::<f64>() / size as f64 },
-                mount: Some(self.mount_path(&image)).filter(|path| server::is_serving(path)),
+                mount: Some(self.mount_path(&image)).filter(|path| is_alive(path)),
                 reference: image.reference,
             }
         };
@@ -222,7 +126,7 @@ impl Store {
     pub fn collect(&self, forget: &[Reference], all: bool) -> Result<Collected> {
         let mounts = self.mounts()?;
         let is_mounted = |name: &Reference| {
-            mounts.iter().any(|(path, image)| image.reference == *name && server::is_serving(path))
+            mounts.iter().any(|(path, image)| image.reference == *name && is_alive(path))
         };
         let mut records: Vec<_> =
             if all { files::list(&self.config.dir.join("names")) } else { Vec::new() };
@@ -246,7 +150,7 @@ impl Store {
         records.iter().for_each(|path| _ = fs::remove_file(path));
         for (path, _) in &mounts {
             let _turn = self.take_turn(path)?;
-            if !server::is_serving(path) {
+            if !is_alive(path) {
                 self.remove_mount(path)?;
             }
         }
