@@ -7,6 +7,7 @@ import (
 	"context"
 	"log"
 	"net"
+	"net/http"
 	"os"
 
 	api "github.com/containerd/containerd/api/services/snapshots/v1"
@@ -19,6 +20,8 @@ import (
 )
 
 func main() {
+	// The library needs a transport that is set. This one keeps its connections.
+	http.DefaultClient.Transport = &http.Transport{MaxIdleConnsPerHost: 32}
 	layers, err := fs.NewFilesystem(os.Args[2]+"/layers", config.Config{}, fs.WithOverlayOpaqueType(layer.OverlayOpaqueTrusted))
 	if err != nil {
 		log.Fatal(err)
