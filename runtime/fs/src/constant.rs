@@ -28,6 +28,8 @@ const MOST_WAITING: usize = 256;
 /// Nothing is written, so a request is a header and a name. The kernel wants at least this.
 const REQUEST: usize = 16 << 10;
 
+type Bytes = Box<[u8]>;
+
 /// Nodes are known by their place in a list, whose first is the root.
 #[derive(Debug, Default)]
 pub struct Node {
@@ -38,11 +40,11 @@ pub struct Node {
     pub size: u64,
     pub mtime: (i64, u32),
     pub device: (u32, u32),
-    pub target: Box<[u8]>,
-    pub xattrs: Vec<(Box<[u8]>, Box<[u8]>)>,
+    pub target: Bytes,
+    pub xattrs: Vec<(Bytes, Bytes)>,
     pub parent: u32,
     /// Sorted by name.
-    pub children: Vec<(Box<[u8]>, u32)>,
+    pub children: Vec<(Bytes, u32)>,
 }
 
 impl Node {

@@ -36,6 +36,8 @@ pub struct Order {
     pub image: Image,
     pub login: Login,
     pub path: PathBuf,
+    /// Whether the first reads are likely to need the registry.
+    pub is_cold: bool,
 }
 
 /// Whether a server answers at `path`.
@@ -105,10 +107,14 @@ pub fn serve() -> Result<()> {
 }
 
 fn start(
-    Order { config, image, login, path }: Order,
+    Order { config, image, login, path, is_cold }: Order,
 ) -> Result<(Arc<Files>, std::os::fd::OwnedFd)> {
-    let (registry, cache) =
-        (Registry::new(&config, &image.reference, login).known(), config.cache()?);
+    let registry = Arc::new(Registry::new(&config, &image.reference, login).known());
+    if is_cold && image.is_lazy() {
+        let (registry, manifest) = (registry.clone(), image.manifest.clone());
+        thread::spawn(move || registry.warm_up(&manifest));
+    }
+    let cache = config.cache()?;
     let (tree, layers) = image.open(&registry, &cache, &Silent)?;
     let device = constant::mount(&path).map_err(|error| {
         Error::Reported(format!("{error}; without root, run this under `podman unshare`"))

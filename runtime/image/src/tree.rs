@@ -25,9 +25,11 @@ pub struct Tree {
     pub places: Vec<Place>,
 }
 
+type Listing = BTreeMap<Box<[u8]>, usize>;
+
 /// Files that have been replaced or removed stay in it, without a name.
 pub struct Merger {
-    files: Vec<(Node, Place, BTreeMap<Box<[u8]>, usize>)>,
+    files: Vec<(Node, Place, Listing)>,
     layer: usize,
 }
 

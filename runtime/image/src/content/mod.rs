@@ -27,7 +27,7 @@ type Bytes = Arc<Vec<u8>>;
 type Flight = Arc<OnceLock<Result<(), String>>>;
 
 pub struct Content {
-    registry: Registry,
+    registry: Arc<Registry>,
     cache: Cache,
     layers: Vec<Open>,
     state: Mutex<State>,
@@ -93,7 +93,7 @@ impl Open {
 }
 
 impl Content {
-    pub fn new(registry: Registry, cache: Cache, layers: Vec<(Layer, Stored)>) -> Arc<Self> {
+    pub fn new(registry: Arc<Registry>, cache: Cache, layers: Vec<(Layer, Stored)>) -> Arc<Self> {
         let layers = layers.into_iter().map(|(layer, stored)| Open::new(layer, stored)).collect();
         Arc::new(Self { registry, cache, layers, state: Mutex::default(), changed: Condvar::new() })
     }

@@ -177,7 +177,7 @@ impl Index {
     }
 
     pub fn to_table(&self) -> io::Result<Vec<u8>> {
-        let mut compressor = zstd::bulk::Compressor::new(3)?;
+        let mut compressor = zstd::bulk::Compressor::new(1)?;
         compressor.include_checksum(true)?;
         compressor.compress(&postcard::to_stdvec(self).map_err(io::Error::other)?)
     }

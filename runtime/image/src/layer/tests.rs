@@ -68,7 +68,11 @@ fn read(index: &Index, blob: &[u8], windows: &[u8], chunk: usize) -> Option<Vec<
         None => Vec::new(),
     };
     let (part, mut last) = (&blob[bytes.start as usize..bytes.end as usize], None);
-    index.unpack(chunks, part, &window, &mut |_, bytes| Ok(last = Some(bytes))).ok().and(last)
+    let deliver = &mut |_: &_, bytes| {
+        last = Some(bytes);
+        Ok(())
+    };
+    index.unpack(chunks, part, &window, deliver).ok().and(last)
 }
 
 #[test]

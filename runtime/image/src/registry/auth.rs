@@ -63,7 +63,7 @@ impl Registry {
         match (scheme.as_str(), credentials) {
             (_, Some(Credentials::Token(token))) => Ok(format!("Bearer {token}")),
             ("bearer", credentials) => {
-                let actions = if request.method == Method::GET { "pull" } else { "pull,push" };
+                let actions = if request.method.is_safe() { "pull" } else { "pull,push" };
                 Ok(format!("Bearer {}", self.get_token(&parameters, actions, credentials)?))
             }
             ("basic", Some(Credentials::Password { user, password })) => {

@@ -88,6 +88,13 @@ impl Registry {
         self
     }
 
+    /// Connects and logs in, so that the first read need not.
+    pub fn warm_up(&self, manifest: &manifest::Descriptor) {
+        let request = Request::new(Method::HEAD, format!("manifests/{}", manifest.digest));
+        let answer = self.attempt(&request.with("accept", &manifest.media_type));
+        let _ = answer.and_then(|response| self.read_document(response));
+    }
+
     fn problem(&self, problem: impl Into<String>) -> Error {
         Error::Registry { host: self.reference.host.clone(), problem: problem.into() }
     }
@@ -175,21 +182,25 @@ impl Registry {
             };
             let uri: Uri = url.parse().map_err(|_| self.problem("it names an invalid URL"))?;
             let own = authorization.filter(|_| self.is_own(&uri));
-            let response = self.transport.send(request, &uri, own)?;
-            self.origin.get_or_init(|| origin.to_owned());
-            Ok((uri, response))
+            self.transport.send(request, &uri, own).map(|response| (uri, response))
         };
         if let Some(origin) = self.origin.get() {
             return send(origin);
         }
         let host = &self.reference.host;
         let host = if host == DOCKER_HUB { "registry-1.docker.io" } else { host };
-        match send(&format!("https://{host}")) {
-            Err(Fault::Passing(..)) if self.transport.allows_plain(host) => {
-                send(&format!("http://{host}"))
-            }
-            outcome => outcome,
+        // Nobody can listen in on loopback, where TLS is rare. A TLS server answers plain HTTP with 400.
+        let is_local = transport::is_loopback(host);
+        let [first, second] = if is_local { ["http", "https"] } else { ["https", "http"] };
+        let mut outcome = send(&format!("{first}://{host}"));
+        let is_wrong = match &outcome {
+            Ok((_, response)) => is_local && response.status() == 400,
+            Err(fault) => matches!(fault, Fault::Passing(..)),
+        };
+        if is_wrong && self.transport.allows_plain(host) {
+            outcome = send(&format!("{second}://{host}"));
         }
+        outcome.inspect(|(uri, _)| _ = self.origin.set(transport::origin(uri)))
     }
 
     /// Only the registry itself is shown our token.

@@ -24,7 +24,8 @@ pub struct Transport {
     host: String,
     plain_hosts: Vec<String>,
     silence: Duration,
-    agent: OnceLock<Result<Agent, String>>,
+    /// For plain HTTP, and for TLS. Reading the certificates takes as long as a request.
+    agents: [OnceLock<Result<Agent, String>>; 2],
     pub has_answered: AtomicBool,
 }
 
@@ -37,7 +38,7 @@ pub fn origin(uri: &Uri) -> String {
     format!("{}://{}", uri.scheme_str().unwrap_or(""), authority.to_ascii_lowercase())
 }
 
-fn is_loopback(authority: &str) -> bool {
+pub fn is_loopback(authority: &str) -> bool {
     authority.parse::<http::uri::Authority>().is_ok_and(|authority| {
         let host = authority.host().trim_matches(['[', ']']);
         host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
@@ -50,7 +51,7 @@ impl Transport {
             host: host.into(),
             plain_hosts: config.insecure_registries.clone(),
             silence: SILENCE.min(config.registry_timeout),
-            agent: OnceLock::new(),
+            agents: Default::default(),
             has_answered: AtomicBool::new(false),
         }
     }
@@ -75,7 +76,10 @@ impl Transport {
                 "it sends us to {authority:?} without TLS; to allow that, add it to `insecure_registries`"
             )));
         }
-        let agent = self.agent.get_or_init(|| self.make_agent().map_err(|error| error.to_string()));
+        // A proxy may want it too.
+        let needs_tls = uri.scheme_str() == Some("https") || !is_loopback(authority);
+        let agent = self.agents[usize::from(needs_tls)]
+            .get_or_init(|| self.make_agent(needs_tls).map_err(|error| error.to_string()));
         let agent = agent.as_ref().map_err(|error| Error::Reported(error.clone()))?;
 
         let mut builder = http::Request::builder().method(&request.method).uri(uri);
@@ -121,7 +125,7 @@ impl Transport {
         })
     }
 
-    fn make_agent(&self) -> Result<Agent> {
+    fn make_agent(&self, needs_tls: bool) -> Result<Agent> {
         let config = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
@@ -134,7 +138,7 @@ impl Transport {
             .max_idle_connections(32)
             .max_idle_connections_per_host(16)
             .max_idle_age(Duration::from_secs(60))
-            .tls_config(self.tls()?);
+            .tls_config(if needs_tls { self.tls()? } else { TlsConfig::default() });
         Ok(config.build().new_agent())
     }
 

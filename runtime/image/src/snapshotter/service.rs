@@ -117,7 +117,8 @@ impl Service {
             if !server::is_serving(&path) {
                 let (config, login) =
                     (self.config.clone(), self.secrets.for_reads(&image.reference));
-                Order { config, image: image.clone(), login, path }.place(Stdio::inherit())?;
+                Order { config, image: image.clone(), login, path, is_cold: true }
+                    .place(Stdio::inherit())?;
             }
         }
         Ok(Mounts { mounts: vec![snapshots::mount(snapshot, lower)] })

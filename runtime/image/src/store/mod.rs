@@ -58,7 +58,7 @@ impl Store {
         let (registry, image) = self.resolve(reference)?;
         let (_, layers) = image.open(&registry, &self.cache, progress)?;
         files::write(&self.record_path(reference), &image)?;
-        Content::new(registry, self.cache.clone(), layers).pull(progress)?;
+        Content::new(registry.into(), self.cache.clone(), layers).pull(progress)?;
         Ok(image)
     }
 
@@ -215,7 +215,7 @@ mod tests {
         let small = tree.find(b"d/small").unwrap();
         assert_eq!(Trace::new(store.config.trace_path(&image.reference)).load(&tree), [(small, 0)]);
         let text = tree.places[tree.find(b"d/text").unwrap()].start + 17 * 35_000;
-        let content = Content::new(registry, store.cache, layers);
+        let content = Content::new(registry.into(), store.cache, layers);
         assert_eq!(content.read_local(0, text..text + 17).unwrap(), b"0123456789abcdef\n");
     }
 }

@@ -49,7 +49,7 @@ impl Store {
             // The server would do this too, but has nowhere to show its progress.
             image.fetch_indexes(&registry, &self.cache, progress)?;
             let was_alive = is_alive(&path);
-            let started = self.start_server(image.clone(), &path);
+            let started = self.start_server(image.clone(), &path, is_new);
             if started.is_err() && !was_alive {
                 let _ = self.remove_mount(&path);
             }
@@ -67,7 +67,7 @@ impl Store {
         files::exclusive(&path.with_extension("lock"))
     }
 
-    fn start_server(&self, image: Image, path: &Path) -> Result<()> {
+    fn start_server(&self, image: Image, path: &Path, is_cold: bool) -> Result<()> {
         server::unmount(path)?;
         files::make_dir(path)?;
         files::write(&self.mount_record(path), &image)?;
@@ -80,8 +80,14 @@ impl Store {
             .open(&log)
             .and_then(|file| file.lock_shared().map(|()| file))
             .cannot(format_args!("open {log:?}"))?;
-        Order { config: self.config.clone(), image, login: Login::Engines, path: path.into() }
-            .place(log.into())
+        Order {
+            config: self.config.clone(),
+            image,
+            login: Login::Engines,
+            path: path.into(),
+            is_cold,
+        }
+        .place(log.into())
     }
 
     /// With those whose server has died, as all do at a reboot. A name has several if it has moved meanwhile.

@@ -114,6 +114,10 @@ fn another_host_needs_tls_with_a_known_authority_and_is_reached_through_the_prox
     pull(&secure.proxy).fails(1, &["certificate", "certs.d/registry.test/ca.crt"]);
     machine.sh("install -D ca.crt .config/containers/certs.d/registry.test/ca.crt").ok();
     pull(&secure.proxy).ok();
+    // On loopback TLS is found too, and then a certificate for another name does not do.
+    machine
+        .sh(&format!("pvisor image pull {}/team/app:1", secure.direct))
+        .fails(1, &["certs.d/127.0.0.1:"]);
     assert!(
         secure.proxy.traffic().0.iter().all(|line| line.starts_with("CONNECT registry.test:443"))
     );
