@@ -45,7 +45,7 @@ impl GuestRam {
             ram.mapping.replace(span.clone(), Some((file, span.start))).map_err(failed())?;
             ram.elsewhere().extents.insert(span.clone(), Source::Template);
         }
-        ram.mapping.conceal().map_err(failed())?;
+        ram.mapping.conceal(ram.mapping.all()).map_err(failed())?;
         Ok(ram)
     }
 }

@@ -90,6 +90,10 @@ impl Chunk {
         &self.0[(span.start % CHUNK_SIZE) as usize..][..(span.end - span.start) as usize]
     }
 
+    pub fn bytes_mut(&mut self, span: &Range<u64>) -> &mut [u8] {
+        &mut self.0[(span.start % CHUNK_SIZE) as usize..][..(span.end - span.start) as usize]
+    }
+
     pub fn read(&mut self, mapping: &Mapping, start: u64, mask: Mask) {
         for run in runs(start, mask) {
             mapping.slice(run.clone()).copy_to(&mut self.0[(run.start - start) as usize..]);

@@ -57,7 +57,7 @@ impl Extents {
 }
 
 /// What is left of `span` without `parts`, which ascend inside it.
-pub fn between(span: Range<u64>, parts: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+fn between(span: Range<u64>, parts: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     let mut start = span.start;
     let before = |part: Range<u64>| std::mem::replace(&mut start, part.end)..part.start;
     let ends = parts.chain(std::iter::once(span.end..span.end));

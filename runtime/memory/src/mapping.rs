@@ -39,7 +39,7 @@ impl Mapping {
             // SAFETY: this replaces part of the reservation made above, which is still unused.
             unsafe { mm::mmap(start.cast(), len as usize, prot, flags, file, 0) }?;
         }
-        mapping.conceal()?;
+        mapping.conceal(mapping.all())?;
         Ok(mapping)
     }
 
@@ -87,9 +87,9 @@ impl Mapping {
 
     /// A child process or a core file has no business holding the guest's secrets. What has been
     /// replaced needs this again.
-    pub fn conceal(&self) -> io::Result<()> {
-        self.advise(self.all(), Advice::LinuxDontFork)?;
-        self.advise(self.all(), Advice::LinuxDontDump)
+    pub fn conceal(&self, span: Range<u64>) -> io::Result<()> {
+        self.advise(span.clone(), Advice::LinuxDontFork)?;
+        self.advise(span, Advice::LinuxDontDump)
     }
 
     pub fn advise(&self, span: Range<u64>, advice: Advice) -> io::Result<()> {

@@ -3,7 +3,7 @@
 //! A group is a directory. `pages` only ever grows, so a member can map it copy-on-write, and
 //! `index` holds a seed and then the hash of each page. Each member lists the hashes of its own
 //! pages in a file of its own, and a page enters the pool once a second member has it too. A hash
-//! only nominates a page: it is compared in full before it is mapped.
+//! only nominates a page: it is compared in full before a member gives up its own copy.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -19,7 +19,7 @@ use crate::{Error, GoOn, GuestRam, PAGE_SIZE};
 /// A full pool takes no more pages, until its last member has left.
 const MAX_PAGES: usize = (8 << 30) / PAGE_SIZE as usize;
 /// A single page is not worth a mapping.
-const MIN_RUN: usize = 2;
+pub(crate) const MIN_RUN: usize = 2;
 const LIST_PREFIX: &str = "member-";
 
 pub struct Pool {
@@ -81,7 +81,7 @@ impl Pool {
         }
     }
 
-    /// Adds what `ram` has in common with another member, and returns the longest matches first.
+    /// Adds what `ram` has in common with another member, and returns what the pool then has of it.
     /// The guest may be running.
     pub(crate) fn offer(&self, ram: &GuestRam, go_on: GoOn<'_>) -> Result<Vec<Match>, Error> {
         let failed = || Error::during("write to the sharing group's pool");
@@ -110,9 +110,7 @@ impl Pool {
         // Only clean pages can leave the page cache.
         self.pages.sync_data().map_err(failed())?;
 
-        let mut matches = find(&own, &pooled);
-        matches.sort_by_key(|found| std::cmp::Reverse(found.span.end - found.span.start));
-        Ok(matches)
+        Ok(find(&own, &pooled))
     }
 
     /// Publishes our hashes, and returns those of them that another member has published too.
@@ -158,10 +156,16 @@ impl Pool {
         Ok(pooled)
     }
 
-    /// The parts of a match that are the same byte for byte. The guest must be still.
-    pub(crate) fn confirm(&self, ram: &GuestRam, found: &Match) -> Vec<Match> {
+    /// Gives `same` each page of a match that is the same byte for byte: its place, its bytes and its
+    /// offset in the pool. The guest must be still.
+    pub(crate) fn confirm(
+        &self,
+        ram: &GuestRam,
+        found: &Match,
+        mut same: impl FnMut(u64, &[u8], u64),
+    ) {
         const STEP: u64 = 16 * PAGE_SIZE;
-        let (mut same, mut ours, mut theirs) = (Vec::new(), Vec::<u8>::new(), Vec::new());
+        let (mut ours, mut theirs) = (Vec::<u8>::new(), Vec::new());
         let offset_of = |place: u64| found.offset + (place - found.span.start);
         for start in found.span.clone().step_by(STEP as usize) {
             let len = STEP.min(found.span.end - start);
@@ -174,12 +178,10 @@ impl Pool {
             let pairs = ours.chunks(PAGE_SIZE as usize).zip(theirs.chunks(PAGE_SIZE as usize));
             for ((ours, theirs), page) in pairs.zip((start..).step_by(PAGE_SIZE as usize)) {
                 if ours == theirs {
-                    crate::push_run(&mut same, page..page + PAGE_SIZE);
+                    same(page, ours, offset_of(page));
                 }
             }
         }
-        same.retain(|span| span.end - span.start >= MIN_RUN as u64 * PAGE_SIZE);
-        same.into_iter().map(|span| Match { offset: offset_of(span.start), span }).collect()
     }
 }
 

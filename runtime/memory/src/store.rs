@@ -1,6 +1,7 @@
 //! The page store of a running guest: frames in a file, and an index in memory.
 //!
 //! A page that has come back keeps its place here, so that it is written again only if it changes.
+//! That place may be in the sharing group's pool.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,6 +12,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Advice, fadvise};
 
 use crate::chunk::{self, Chunk, Frame, Mask, PAGES, Packer, Unpacker};
+use crate::pool::Match;
 use crate::{Error, PAGE_SIZE};
 
 /// For how many offloads a chunk that the guest has asked for counts as part of its working set.
@@ -22,6 +24,8 @@ struct Entry {
     held: Mask,
     /// Those of them that nothing else has.
     absent: Mask,
+    /// Those of them that are in the pool. In place of a frame they have their number there.
+    pooled: Mask,
     warmth: u8,
     hashes: [u64; PAGES],
     frames: [u32; PAGES],
@@ -40,6 +44,7 @@ struct Space {
 
 pub struct Store {
     file: File,
+    pool: Option<File>,
     seed: u64,
     entries: BTreeMap<u64, Box<Entry>>,
     space: Space,
@@ -78,13 +83,16 @@ impl Space {
 
 impl Entry {
     fn forget(&mut self, mask: Mask, space: &mut Space) {
-        chunk::pages(self.held & mask).for_each(|page| space.drop_page(self.frames[page]));
+        let own = self.held & !self.pooled & mask;
+        chunk::pages(own).for_each(|page| space.drop_page(self.frames[page]));
+        self.pooled &= !mask;
         self.held &= !mask;
         self.absent &= !mask;
     }
 
     /// The frames that hold the pages in `mask`, each with its share of them.
-    fn frames(&self, mut mask: Mask) -> impl Iterator<Item = (usize, Mask)> {
+    fn frames(&self, mask: Mask) -> impl Iterator<Item = (usize, Mask)> {
+        let mut mask = mask & !self.pooled;
         std::iter::from_fn(move || {
             let id = self.frames[chunk::pages(mask).next()?];
             let share = chunk::mask_of(chunk::pages(mask).filter(|&page| self.frames[page] == id));
@@ -95,12 +103,12 @@ impl Entry {
 }
 
 impl Store {
-    pub fn new(file: File) -> Result<Self, Error> {
+    pub fn new(file: File, pool: Option<File>) -> Result<Self, Error> {
         let seed = chunk::new_seed().map_err(Error::during("get random bytes"))?;
         // Reading ahead would bring back page cache that nobody asked for.
         let _ = fadvise(&file, 0, None, Advice::Random);
         let (entries, space) = Default::default();
-        Ok(Self { file, seed, entries, space, unpacker: Unpacker::new(seed)?, written: 0 })
+        Ok(Self { file, pool, seed, entries, space, unpacker: Unpacker::new(seed)?, written: 0 })
     }
 
     /// Brings the store up to date with the pages in `mask` of the chunk at `start`.
@@ -142,6 +150,37 @@ impl Store {
         Ok(())
     }
 
+    /// Notes that the pool has the page at `place`, which holds `bytes`, at `offset`.
+    pub fn refer(&mut self, place: u64, bytes: &[u8], offset: u64) {
+        let (start, page) = (chunk::start_of(place), (place / PAGE_SIZE) as usize % PAGES);
+        let entry = self.entries.entry(start).or_default();
+        entry.forget(1 << page, &mut self.space);
+        (entry.held, entry.pooled) = (entry.held | 1 << page, entry.pooled | 1 << page);
+        (entry.hashes[page], entry.frames[page]) =
+            (chunk::hash(bytes, self.seed), (offset / PAGE_SIZE) as u32);
+    }
+
+    /// The pool, with those pages in `mask` that it has, as runs that follow each other there too.
+    pub fn pooled(&self, start: u64, mask: Mask) -> impl Iterator<Item = (&File, Match)> {
+        let mut runs = Vec::<Match>::new();
+        if let Some(entry) = self.entries.get(&start) {
+            for page in chunk::pages(entry.pooled & mask) {
+                let (place, offset) =
+                    (start + page as u64 * PAGE_SIZE, u64::from(entry.frames[page]) * PAGE_SIZE);
+                match runs.last_mut() {
+                    Some(run)
+                        if run.span.end == place
+                            && run.offset + (place - run.span.start) == offset =>
+                    {
+                        run.span.end += PAGE_SIZE;
+                    }
+                    _ => runs.push(Match { span: place..place + PAGE_SIZE, offset }),
+                }
+            }
+        }
+        runs.into_iter().map(|run| (self.pool.as_ref().expect("a page is in it"), run))
+    }
+
     /// Puts the pages in `mask`, which the store must have, into `copy`.
     pub fn read(&mut self, start: u64, mask: Mask, copy: &mut Chunk) -> Result<(), Error> {
         let Some(entry) = self.entries.get(&start) else { return Ok(()) };
@@ -151,6 +190,18 @@ impl Store {
             self.unpacker.unpack(&self.file, frame, wanted, copy)?;
             self.advise(frame, Advice::DontNeed);
         }
+        for (pool, Match { span, offset }) in self.pooled(start, mask) {
+            let is_read = pool.read_exact_at(copy.bytes_mut(&span), offset).is_ok();
+            let mut pages = chunk::pages(chunk::part_in(start, &span));
+            if !is_read
+                || pages.any(|page| chunk::hash(copy.page(page), self.seed) != entry.hashes[page])
+            {
+                return Err(Error::Damaged {
+                    offset,
+                    problem: "a page of the sharing group's pool fails its checksum",
+                });
+            }
+        }
         Ok(())
     }
 
@@ -159,6 +210,9 @@ impl Store {
         for (id, _) in self.entries.get(&start).iter().flat_map(|entry| entry.frames(entry.absent))
         {
             self.advise(self.space.frames[id].0, Advice::WillNeed);
+        }
+        for (pool, Match { span, offset }) in self.pooled(start, self.absent(start)) {
+            let _ = fadvise(pool, offset, NonZeroU64::new(span.end - span.start), Advice::WillNeed);
         }
     }
 
@@ -218,11 +272,11 @@ impl Store {
         warm.map(|(&start, _)| start)
     }
 
-    /// Bytes of RAM that only the store has, bytes of RAM that it has, and the bytes that they take.
+    /// Bytes of RAM that only the store has, bytes of RAM in its own file, and the bytes that they take.
     pub fn sizes(&self) -> (u64, u64, u64) {
         let bytes = |of: fn(&Entry) -> Mask| {
             self.entries.values().map(|entry| u64::from(of(entry).count_ones()) * PAGE_SIZE).sum()
         };
-        (bytes(|entry| entry.absent), bytes(|entry| entry.held), self.space.used)
+        (bytes(|entry| entry.absent), bytes(|entry| entry.held & !entry.pooled), self.space.used)
     }
 }

@@ -244,6 +244,36 @@ fn identical_pages_are_shared_until_written_and_the_pool_goes_with_its_last_memb
 }
 
 #[test]
+fn a_damaged_page_of_the_pool_is_reported_and_never_handed_over() {
+    let (dir, (report, reports)) = (tempfile::tempdir().unwrap(), mpsc::channel());
+    let [(first, _), (second, b)] = ["a", "b"].map(|name| {
+        let (guest, pool, report) =
+            (Guest::filled(16), Pool::join(dir.path(), name).unwrap(), report.clone());
+        let lost = move |error: &Error| report.send(error.to_string()).unwrap();
+        (
+            Pager::new(guest.ram.clone(), tempfile::tempfile().unwrap(), Some(pool), false, lost)
+                .unwrap(),
+            guest,
+        )
+    });
+    // The second time it has the pool mapped already.
+    offload(&first);
+    offload(&second);
+    second.restore().unwrap();
+    offload(&second);
+    File::options()
+        .write(true)
+        .open(dir.path().join("pages"))
+        .unwrap()
+        .write_all_at(b"rot", 9000)
+        .unwrap();
+
+    assert!(matches!(second.restore(), Err(Error::Damaged { .. })));
+    assert!(reports.recv().unwrap().contains("pool fails its checksum"));
+    assert_eq!(b.ram.usage().unwrap(), pvisor_memory::Usage { private: 0, shared: 0 });
+}
+
+#[test]
 fn a_checkpoints_memory_of_format_1_opens_whole() {
     let open =
         |name| File::open(format!("{}/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();

@@ -8,9 +8,9 @@ use rustix::fs::{Advice, fadvise};
 
 use super::{Core, Pager};
 use crate::chunk::{self, CHUNK_SIZE, Chunk, Packer};
-use crate::extents::{Source, between};
+use crate::extents::Source;
 use crate::pool::Match;
-use crate::{Elsewhere, Error, GoOn, HUGE_PAGE_SIZE, Pool, lock, push_run};
+use crate::{Elsewhere, Error, GoOn, HUGE_PAGE_SIZE, lock, push_run};
 
 /// What [`Pager::prepare`] has found that the guest could share.
 pub struct Draft(Vec<Match>);
@@ -20,8 +20,7 @@ impl Pager {
     pub fn prepare(&self, go_on: GoOn<'_>) -> Result<Draft, Error> {
         let ram = &self.core.ram;
         let offered = self.pool.as_ref().map(|pool| pool.offer(ram, go_on));
-        let mut matches = offered.transpose()?.unwrap_or_default();
-        matches.truncate(ram.elsewhere().extents.room() / 2);
+        let matches = offered.transpose()?.unwrap_or_default();
         self.core.write_back(&matches, go_on)?;
         Ok(Draft(matches))
     }
@@ -30,8 +29,11 @@ impl Pager {
     /// been told otherwise.
     pub fn evict(&self, draft: Draft, go_on: GoOn<'_>) -> Result<(), Error> {
         let core = &self.core;
-        if let Some(pool) = &self.pool {
-            core.share(pool, &draft.0, go_on)?;
+        for (pool, found) in self.pool.iter().cycle().zip(draft.0.iter().take_while(|_| go_on())) {
+            let refer = |place, bytes: &[u8], offset| {
+                core.with_store(|store| store.refer(place, bytes, offset))
+            };
+            pool.confirm(&core.ram, found, refer);
         }
         let copied = core.write_back(&[], go_on)?;
         if let Err(source) = core.release(copied) {
@@ -54,14 +56,17 @@ impl Core {
     /// Brings the store up to date with every private page outside `spared`.
     ///
     /// userfaultfd cannot watch a view of a file, so a page that was copied on write takes its
-    /// neighbours along, and their place becomes anonymous. Returns those places.
+    /// neighbours along, and their place becomes anonymous. So does every view of the pool, whose
+    /// pages are thereby checked when they come back. Returns those places.
     fn write_back(&self, spared: &[Match], go_on: GoOn<'_>) -> Result<Vec<Range<u64>>, Error> {
         let mut elsewhere = self.ram.elsewhere();
         let mut chunks = chunk::by_chunk(self.ram.private_runs()?);
         for (start, mask) in chunk::by_chunk(spared.iter().map(|found| found.span.clone())) {
             chunks.entry(start).and_modify(|pages| *pages &= !mask);
         }
-        let mut copied = Vec::new();
+        let pooled =
+            elsewhere.extents.within(self.ram.mapping.all()).filter(|(_, of)| *of == Source::Pool);
+        let mut copied: Vec<_> = pooled.map(|(span, _)| span).collect();
         let mut cuts = elsewhere.extents.room();
         for (&start, &mask) in &chunks {
             for (whole, _) in elsewhere.extents.touching(start..start + CHUNK_SIZE) {
@@ -102,26 +107,6 @@ impl Core {
         written.and(flushed).map(|()| copied)
     }
 
-    /// Maps the pool in place of the pages that are still the same as its own.
-    fn share(&self, pool: &Pool, matches: &[Match], go_on: GoOn<'_>) -> Result<(), Error> {
-        let mapped = matches.iter().take_while(|_| go_on()).try_for_each(|found| {
-            for Match { span, offset } in pool.confirm(&self.ram, found) {
-                let Elsewhere { extents, store } = &mut *self.ram.elsewhere();
-                if extents.room() >= 2 {
-                    self.ram.mapping.replace(span.clone(), Some((&pool.pages, offset)))?;
-                    store.iter_mut().for_each(|store| store.forget(span.clone()));
-                    extents.insert(span, Source::Pool);
-                }
-            }
-            Ok(())
-        });
-        self.ram
-            .mapping
-            .conceal()
-            .and(mapped)
-            .map_err(Error::during("map the sharing group's pool"))
-    }
-
     /// Drops from RAM all that the store has. After a failure nothing is watched, so the absent
     /// pages can simply be written back.
     fn release(&self, copied: Vec<Range<u64>>) -> std::io::Result<()> {
@@ -135,10 +120,9 @@ impl Core {
                 extents.remove(span.clone());
                 store.set_absent(span);
             }
-            ram.mapping.conceal()?;
+            ram.mapping.conceal(all.clone())?;
             // A template's pages cost nothing, and would have to be mapped again.
-            let kept = extents.within(all.clone()).filter(|(_, of)| *of == Source::Template);
-            let leaving = between(all.clone(), kept.map(|(span, _)| span));
+            let leaving = extents.gaps(all.clone());
             leaving.iter().for_each(|span| store.set_absent(span.clone()));
             store.age();
 

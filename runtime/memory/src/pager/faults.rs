@@ -8,11 +8,15 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::Core;
 use crate::chunk::{self, Chunk, Mask};
+use crate::extents::Source;
+use crate::pool::{MIN_RUN, Match};
 use crate::uffd::Uffd;
 use crate::{Elsewhere, Error, HUGE_PAGE_SIZE, PAGE_SIZE, lock, push_run};
 
 /// How many chunks the disk is asked for at once.
 pub const READ_AHEAD: usize = 128;
+/// Left for the cuts that the next offload makes in a template.
+const SPARE_EXTENTS: usize = 1000;
 /// A dozing guest that takes this many faults, beyond a steady trickle, has woken.
 const BURST: f64 = 1024.0;
 const TRICKLE_PER_SECOND: f64 = 64.0;
@@ -122,14 +126,28 @@ impl Core {
         let mask = mask & store.absent(start);
         store.read(start, mask, copy)?;
 
+        // What the pool has is mapped, now that it has been checked. The rest is copied.
+        let mut copied = mask;
+        for (pool, Match { span, offset }) in store.pooled(start, mask) {
+            if span.end - span.start >= MIN_RUN as u64 * PAGE_SIZE && extents.room() > SPARE_EXTENTS
+            {
+                let mapped = self.ram.mapping.replace(span.clone(), Some((pool, offset)));
+                let concealed = mapped.and_then(|()| self.ram.mapping.conceal(span.clone()));
+                concealed.map_err(Error::during("map the sharing group's pool"))?;
+                extents.insert(span.clone(), Source::Pool);
+                copied &= !chunk::part_in(start, &span);
+                self.uffd.iter().try_for_each(|uffd| uffd.wake(span.clone())).map_err(failed())?;
+            }
+        }
+
         let mut watched = lock(&self.watched);
         let huge = start - start % HUGE_PAGE_SIZE;
         let Some(uffd) = self.uffd.as_ref().filter(|_| watched.contains(&huge)) else {
-            copy.write(&self.ram.mapping, start, mask);
+            copy.write(&self.ram.mapping, start, copied);
             store.set_present(start, mask);
             return Ok(mask);
         };
-        for run in chunk::runs(start, mask) {
+        for run in chunk::runs(start, copied) {
             // A copy cannot cross from one of the kernel's mappings into the next.
             match uffd.copy(run.start, copy.bytes(&run)) {
                 Err(rustix::io::Errno::NOENT) => run

@@ -92,7 +92,8 @@ impl Pager {
         let file = store.try_clone().map_err(failed())?;
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let bell = bell.map_err(|errno| failed()(errno.into()))?;
-        ram.elsewhere().store = Some(Store::new(store)?);
+        let pages = pool.as_ref().map(|pool| pool.pages.try_clone());
+        ram.elsewhere().store = Some(Store::new(store, pages.transpose().map_err(failed())?)?);
         let (watched, tally, asleep, quit) = Default::default();
         let (uffd, on_loss) = (uffd.flatten(), Box::new(on_loss));
         let core = Arc::new(Core { uffd, ram, file, watched, tally, asleep, quit, bell, on_loss });
