@@ -40,7 +40,7 @@ pub fn connect(stdio: &Stdio) -> io::Result<(ProcessEnds, KeeperEnds)> {
             }
             Descriptor::Input => pipe().map(|(read, write)| (Some(read), Some(write)))?,
             Descriptor::Output => pipe().map(|(read, write)| (Some(write), Some(read)))?,
-            Descriptor::Duplex => {
+            Descriptor::Duplex | Descriptor::Lifeline => {
                 let (a, b) = std::os::unix::net::UnixStream::pair()?;
                 (Some(a.into()), Some(b.into()))
             }

@@ -85,9 +85,14 @@ impl Prepared {
         seccomp: Option<&Seccomp>,
         (hooks, state): (&[Hook], &str),
     ) -> Result<Infallible> {
+        let mut lifeline = None;
         for (number, (kind, end)) in (0..).zip(process.stdio.descriptors.iter().zip(&ends.0)) {
             let end = if *kind == Descriptor::Terminal { &self.terminal } else { end };
-            sys::install_before_exec(end.as_ref().map(AsFd::as_fd), number)?;
+            let end = end.as_ref().map(AsFd::as_fd);
+            match kind {
+                Descriptor::Lifeline => lifeline = end,
+                _ => sys::install_before_exec(end, number)?,
+            }
         }
         let home = self.home.as_deref().map(|home| ("HOME", home));
         sys::replace_environment(process.env.iter().filter_map(|e| e.split_once('=')).chain(home));
@@ -97,6 +102,7 @@ impl Prepared {
             seccomp.map_or(Ok(()), sys::load_seccomp).context("load the seccomp filter")
         })?;
         run_hooks("startContainer", hooks, state).map_err(anyhow::Error::msg)?;
+        lifeline.map_or(Ok(()), pvisor_protocol::fork_below_init).context("start an init")?;
         Err(image.exec()).with_context(|| format!("exec {}", self.program.display()))
     }
 }

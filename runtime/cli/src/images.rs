@@ -1,10 +1,11 @@
 //! What joins the image crate to this program: its settings, errors, log and progress.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use pvisor_image::{Config, Progress};
-use pvisor_sandbox::{Error, ImageSettings, Result, Runtime, printable};
+use pvisor_image::{Config, Progress, Store};
+use pvisor_sandbox::{Error, ImageSettings, MountedImage, Result, Runtime, printable};
 
 pub fn config(runtime: &Runtime) -> Result<Config> {
     let settings = ImageSettings::load(runtime.profile.as_deref())?;
@@ -18,6 +19,15 @@ pub fn config(runtime: &Runtime) -> Result<Config> {
         trust_indexes: settings.trust_indexes,
         lazy_repositories: settings.lazy_repositories,
     })
+}
+
+/// For a sandbox.
+pub fn mount_at(runtime: &Runtime, name: &str, path: &Path) -> Result<MountedImage> {
+    pass_on_log();
+    let store = Store::open(config(runtime)?).map_err(cannot("open the image cache"))?;
+    let mounted = name.parse().and_then(|name| store.mount_at(&name, path, &Bars::default()));
+    let mounted = mounted.map_err(cannot(format!("mount {name}")))?;
+    Ok(MountedImage { digest: mounted.digest.to_string(), env: mounted.env })
 }
 
 pub fn cannot(action: impl Display) -> impl FnOnce(pvisor_image::Error) -> Error {

@@ -22,3 +22,12 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
         line(cells.collect::<String>().trim_end())
     })
 }
+
+/// For the user, beside whatever stdout has.
+pub fn remark(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "pvisor: {text}");
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -30,7 +30,7 @@ pub use error::{Error, Result};
 pub use image::Image;
 pub use reference::Reference;
 pub use server::serve;
-pub use store::{Collected, Listed, Store};
+pub use store::{Collected, Listed, Mounted, Store};
 
 /// The settings that `docs/configuration.md` describes.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,10 +4,12 @@
 //! the host's own connections, such as the queries that dockerd forwards. Those are known by port.
 
 use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::AsRawFd;
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP,
-    BPF_JSET, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET,
+    BPF_JSET, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET, BPF_W,
 };
 use pvisor_protocol::net::HOST_PORTS;
 
@@ -31,6 +33,36 @@ impl Program {
         let mut program = Self::default();
         program.op(BPF_RET, u32::MAX);
         program
+    }
+
+    /// For a raw IPv4 socket: matches the resets with which loopback refuses a connection.
+    pub fn matching_closed_ports() -> Self {
+        const RESET_AND_ACK: u32 = 0x14;
+        let mut p = Self::default();
+        // The first byte of the source, and in the TCP header the flags and the sequence number.
+        for (size, at, wanted) in [(BPF_B, 12, 127), (BPF_B, 33, RESET_AND_ACK), (BPF_W, 24, 0)] {
+            p.op(BPF_LD | size | BPF_ABS, at);
+            p.return_unless(BPF_JEQ, wanted, 0);
+        }
+        p.op(BPF_RET, u32::MAX);
+        p
+    }
+
+    pub fn attach(&self, socket: &impl AsRawFd) -> io::Result<()> {
+        let filter = self.0.as_ptr().cast_mut().cast();
+        let code = libc::sock_fprog { len: self.0.len() as u16, filter };
+        let (fd, size) = (socket.as_raw_fd(), size_of_val(&code) as u32);
+        // SAFETY: the kernel copies `len` instructions from `self`, which outlives the call.
+        let attached = unsafe {
+            libc::setsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_ATTACH_FILTER,
+                (&raw const code).cast(),
+                size,
+            )
+        };
+        if attached == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// Matches the frames that are for `wanted`. `guest_ports` are exceptions to [`HOST_PORTS`].
@@ -134,7 +166,6 @@ impl Program {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
     use std::os::unix::net::UnixDatagram;
 
     use super::*;
@@ -142,20 +173,7 @@ mod tests {
     /// Has the kernel run the program, as a socket's filter.
     fn matches(program: &Program, frame: &[u8]) -> bool {
         let (sender, receiver) = UnixDatagram::pair().unwrap();
-        let filter = program.0.as_ptr().cast_mut().cast();
-        let code = libc::sock_fprog { len: program.0.len() as u16, filter };
-        let (fd, size) = (receiver.as_raw_fd(), size_of_val(&code) as u32);
-        // SAFETY: the kernel copies `len` instructions from `program`, which outlives the call.
-        let attached = unsafe {
-            libc::setsockopt(
-                fd,
-                libc::SOL_SOCKET,
-                libc::SO_ATTACH_FILTER,
-                (&raw const code).cast(),
-                size,
-            )
-        };
-        assert_eq!(attached, 0);
+        program.attach(&receiver).unwrap();
         sender.send(frame).unwrap();
         receiver.set_nonblocking(true).unwrap();
         receiver.recv(&mut [0; 1]).is_ok()

@@ -4,9 +4,12 @@
 //! What has no wire is relayed socket by socket: loopback, the host's own network, and unix sockets
 //! on volumes. One thread does all this from inside the namespace, and sleeps until an event.
 //!
+//! [`egress`] limits what leaves, from such a guest or through a [`Gateway`].
 //! `docs/networking.md` describes the result.
 
+pub mod egress;
 mod filter;
+mod gateway;
 mod layout;
 mod links;
 mod mirrors;
@@ -16,16 +19,22 @@ mod streams;
 mod tap;
 mod udp;
 mod unix;
+mod warden;
 
 use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use pvisor_protocol::describe;
 use rustix::event::{EventfdFlags, eventfd};
+
+pub use crate::gateway::{Gateway, NAME_SERVER};
+
+const STACK: usize = 256 << 10;
 
 /// The VM, and the few files of the host that networking needs.
 pub trait Machine: Send + Sync {
@@ -45,6 +54,10 @@ pub trait Machine: Send + Sync {
     /// Whether the guest has had another host, whose mirrors it asks for again at its first layout.
     fn is_restored(&self) -> bool {
         false
+    }
+    /// Its egress policy, if it has one.
+    fn guard(&self) -> Option<Arc<egress::Guard>> {
+        None
     }
 }
 
@@ -124,4 +137,20 @@ impl Drop for Network {
             let _ = thread.join();
         }
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The new thread is in the caller's network namespace.
+fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    std::thread::Builder::new().stack_size(STACK).spawn(work).map(drop)
+}
+
+fn udp_to(peer: SocketAddr) -> io::Result<UdpSocket> {
+    let any =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
+    socket.connect(peer).map(|()| socket)
 }

@@ -97,7 +97,8 @@ impl Links {
     }
 
     fn adopt(&mut self, link: LinkInfo) -> Link {
-        if self.private && link.mac.is_some() && !self.taps.contains_key(&link.index) {
+        let may_tap = self.private && self.machine.guard().is_none();
+        if may_tap && link.mac.is_some() && !self.taps.contains_key(&link.index) {
             match self.tap(link.index) {
                 Ok(tap) => drop(self.taps.insert(link.index, Some(tap))),
                 // Another VM has the interface. The end of its tap is a change like any other.

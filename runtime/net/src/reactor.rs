@@ -5,18 +5,21 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
-use pvisor_protocol::net::{Answer, Binding, Datagram, Question, ToGuest, ToHost};
+use pvisor_protocol::net::socket::errno;
+use pvisor_protocol::net::{Answer, Binding, Datagram, Kind, Question, ToGuest, ToHost};
 use pvisor_protocol::printable;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
+use crate::egress::{DNS_PORT, Protocol};
 use crate::links::Links;
 use crate::mirrors::Mirrors;
 use crate::session::{Session, Source};
 use crate::streams::Streams;
 use crate::udp::Flows;
 use crate::unix::UnixSockets;
+use crate::warden::Warden;
 use crate::{Error, Machine, Namespace, Waiter};
 
 /// How many of the guest's complaints about entries are logged, ever.
@@ -31,6 +34,7 @@ struct Reactor {
     streams: Streams,
     flows: Flows,
     unix: UnixSockets,
+    warden: Option<Warden>,
     private: bool,
     /// Whether the guest has accepted the session.
     opened: bool,
@@ -63,6 +67,8 @@ pub fn run(
     let private = matches!(namespace, Namespace::Private(_));
     let links = Links::new(&session, private).map_err(Error::during("open a netlink socket"))?;
     session.watch(bell, Source::Bell, EventFlags::IN).map_err(Error::during("watch an eventfd"))?;
+    let warden = session.machine.guard().map(|guard| Warden::new(&session, guard)).transpose();
+    let warden = warden.map_err(Error::during("make an eventfd"))?;
     let mut reactor = Reactor {
         session,
         links,
@@ -70,6 +76,7 @@ pub fn run(
         streams: Streams::default(),
         flows: Flows::default(),
         unix: UnixSockets::default(),
+        warden,
         private,
         opened: false,
         configuring: false,
@@ -153,6 +160,7 @@ impl Reactor {
             Source::Unix(number) => self.unix.serve(session, streams, number),
             Source::Dial(number) => streams.finish_dial(session, number),
             Source::Flow(number) => self.flows.serve(session, number),
+            Source::Names => self.warden.iter().for_each(|it| it.deliver_answers(session)),
             Source::Bell | Source::Guest | Source::Netlink => {}
         }
     }
@@ -226,7 +234,15 @@ impl Reactor {
             }
             Question::ListenUnix { socket } => self.unix.listen(session, socket)?,
             Question::Dial { to, vsock_port } => {
-                self.links.permit(to)?;
+                match &self.warden {
+                    Some(warden) if to.port() == DNS_PORT => {
+                        let server = warden.name_server().map_err(|error| errno(&error))?;
+                        streams.splice(session, server, Kind::Stream, vsock_port)?;
+                        return Ok(Some(Answer::Done));
+                    }
+                    Some(warden) => warden.permit(Protocol::Tcp, to)?,
+                    None => self.links.permit(to)?,
+                }
                 streams.dial(session, number, to, vsock_port)?;
                 return Ok(None);
             }
@@ -238,6 +254,10 @@ impl Reactor {
     }
 
     fn mirror(&mut self, binding: Binding, listen: bool) -> Result<(), Errno> {
+        // Anyone who reaches the host could connect, and be sent anything.
+        if self.warden.is_some() && !self.private {
+            return Ok(());
+        }
         let outcome = self.mirrors.open(&mut self.session, binding, listen);
         self.links.leave_to_guest(self.mirrors.ports());
         match outcome {
@@ -251,7 +271,14 @@ impl Reactor {
 
     fn send_datagram(&mut self, datagram: Datagram) {
         let Datagram { from, to, .. } = datagram;
-        let sent = self.links.permit(to).and_then(|()| match self.mirrors.udp_socket(from) {
+        let mirror = self.mirrors.udp_socket(from);
+        let permitted = match &self.warden {
+            Some(_) if mirror.is_some_and(|socket| socket.has_heard_from(to)) => Ok(()),
+            Some(warden) if to.port() == DNS_PORT => return warden.resolve(datagram),
+            Some(warden) => warden.permit(Protocol::Udp, to),
+            None => self.links.permit(to),
+        };
+        let sent = permitted.and_then(|()| match mirror {
             Some(socket) => socket.send(&mut self.session, &datagram),
             None => self.flows.send(&mut self.session, &datagram),
         });

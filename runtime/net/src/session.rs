@@ -37,6 +37,8 @@ pub enum Source {
     Dial(u64),
     Flow(u64),
     Unix(u64),
+    /// Answers to DNS queries.
+    Names,
 }
 
 impl Source {
@@ -49,6 +51,7 @@ impl Source {
             Self::Dial(number) => number << 3 | 4,
             Self::Flow(number) => number << 3 | 5,
             Self::Unix(number) => number << 3 | 6,
+            Self::Names => 7,
         }
     }
 
@@ -60,7 +63,8 @@ impl Source {
             3 => Self::Mirror(data >> 3),
             4 => Self::Dial(data >> 3),
             5 => Self::Flow(data >> 3),
-            _ => Self::Unix(data >> 3),
+            6 => Self::Unix(data >> 3),
+            _ => Self::Names,
         }
     }
 }

@@ -76,6 +76,9 @@ impl Streams {
         // A socket can reach itself, when its ephemeral port is the one that it dials.
         let outcome = match (net::getpeername(&socket), net::getsockname(&socket)) {
             (Ok(Some(peer)), Ok(own)) if peer != own => {
+                if let (Some(guard), Ok(peer)) = (session.machine.guard(), peer.try_into()) {
+                    guard.follow(&socket, peer);
+                }
                 self.splice(session, socket, Kind::Stream, vsock_port).map(|()| Answer::Done)
             }
             _ => Err(sockopt::socket_error(&socket).flatten().err().unwrap_or(Errno::CONNREFUSED)),

@@ -111,17 +111,23 @@ impl Drop for Tap {
 }
 
 fn create(tun: OwnedFd, name: &str) -> io::Result<OwnedFd> {
+    name_device(&tun, name, libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR)?;
+    rustix::io::ioctl_fionbio(&tun, true)?;
+    Ok(tun)
+}
+
+/// Makes a newly opened `/dev/net/tun` a link.
+pub fn name_device(tun: &impl AsRawFd, name: &str, flags: i32) -> io::Result<()> {
     let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
-    let ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as _;
+    let ifru_flags = flags as _;
     let mut request =
         libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags } };
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, of which it uses the name and the flags.
     if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } < 0 {
         return Err(io::Error::last_os_error());
     }
-    rustix::io::ioctl_fionbio(&tun, true)?;
-    Ok(tun)
+    Ok(())
 }
 
 /// Begins with `struct tcmsg`.

@@ -2,7 +2,8 @@
 
 mod message;
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -20,6 +21,8 @@ const MAX_FLOWS: usize = 512;
 const IDLE: Duration = Duration::from_secs(180);
 /// Reads from one socket before the others get a turn.
 const BATCH: usize = 32;
+/// How many clients a server may answer whatever an egress policy says.
+const MAX_CLIENTS: usize = 64;
 
 pub struct UdpSocket {
     fd: OwnedFd,
@@ -28,6 +31,8 @@ pub struct UdpSocket {
     v6_only: bool,
     /// Whether the host's socket has the same address.
     is_mirror: bool,
+    /// The latest peers that an egress policy would not have let it reach first.
+    clients: RefCell<VecDeque<SocketAddr>>,
 }
 
 impl UdpSocket {
@@ -39,7 +44,20 @@ impl UdpSocket {
             set_option(&fd, libc::SOL_IPV6, libc::IPV6_RECVERR, 1)?;
             set_option(&fd, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
         }
-        Ok(Self { fd, guest, v6_only, is_mirror: true })
+        Ok(Self { fd, guest, v6_only, is_mirror: true, clients: RefCell::default() })
+    }
+
+    pub fn has_heard_from(&self, peer: SocketAddr) -> bool {
+        self.clients.borrow().contains(&peer)
+    }
+
+    fn note_client(&self, session: &Session, peer: SocketAddr) {
+        let guard = session.machine.guard().filter(|_| self.is_mirror);
+        if guard.is_some_and(|guard| !guard.would_permit(peer)) && !self.has_heard_from(peer) {
+            let mut clients = self.clients.borrow_mut();
+            clients.truncate(MAX_CLIENTS - 1);
+            clients.push_front(peer);
+        }
     }
 
     pub fn speaks(&self, address: SocketAddr) -> bool {
@@ -72,6 +90,7 @@ impl UdpSocket {
                     let ip = got.destination.filter(|_| self.is_mirror).unwrap_or(self.guest.ip());
                     let to = canonical(SocketAddr::new(ip, self.guest.port()));
                     let from = canonical(got.address);
+                    self.note_client(session, from);
                     session.send(ToGuest::Datagram(Datagram { from, to, data: got.data }));
                 }
                 Err(Errno::AGAIN) if turn > 0 => return,

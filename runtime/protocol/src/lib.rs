@@ -10,6 +10,7 @@
 mod chore;
 mod frame;
 mod hook;
+mod init;
 mod message;
 pub mod net;
 mod plan;
@@ -19,6 +20,7 @@ mod text;
 pub use chore::{Chore, Survey};
 pub use frame::{Channel, MAX_FRAME};
 pub use hook::{Hook, run_hooks};
+pub use init::fork_below_init;
 pub use message::{Exit, GuestProcess, Open, Reply, Request, ToGuest, ToHost, WindowSize};
 pub use plan::{
     Capabilities, ContainerPlan, Descriptor, DeviceRule, ExecPlan, Limits, Namespace, ProcessPlan,

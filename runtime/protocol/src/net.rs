@@ -4,6 +4,7 @@
 //! which it waits for that stream alone, and the host splices its own socket to that port.
 
 pub mod netlink;
+pub mod packet;
 pub mod records;
 pub mod socket;
 

@@ -175,4 +175,6 @@ pub enum Descriptor {
     Duplex,
     /// The same open file as stdout, which keeps the order of the two.
     Stdout,
+    /// A socket that puts the process below an init, which keeps it: see [`crate::fork_below_init`].
+    Lifeline,
 }

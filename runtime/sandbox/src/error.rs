@@ -55,6 +55,9 @@ pub enum Error {
     #[error("unable to {action}: {}", printable(reason))]
     Guest { action: &'static str, reason: String },
 
+    #[error(transparent)]
+    Stage(#[from] pvisor_workspace::Error),
+
     /// The finished message of a hook, or of another of our processes.
     #[error("{}", printable(.0))]
     Reported(String),

@@ -11,12 +11,14 @@ mod id;
 pub mod log;
 mod monitor;
 mod mountinfo;
+mod mounting;
 pub mod oci;
 mod plan;
 mod process;
 mod resources;
 mod settings;
 mod snapshot;
+mod staged;
 mod stand_in;
 mod state;
 mod sys;
@@ -30,8 +32,12 @@ pub use error::{Error, Result};
 pub use id::ContainerId;
 pub use monitor::{Condition, Origin};
 pub use process::is_ready;
+pub use pvisor_net::egress::Rule;
 pub use pvisor_protocol::printable;
 pub use settings::{ImageSettings, parse_size};
+pub use staged::{
+    ExtraMount, ImageMounter, MountedImage, Publication, Replay, SandboxOptions, SandboxRun,
+};
 pub use stand_in::StdioOptions;
 pub use state::{SHIM_ROOT, State, Status, default_root};
 

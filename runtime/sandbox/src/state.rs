@@ -96,6 +96,9 @@ pub struct Record {
     /// The directory of its VM's sharing group, and the VM's name there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<(PathBuf, String)>,
+    /// The rules that its VM's egress policy began with, if that has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Vec<String>>,
 }
 
 /// What joins a container's processes to the host, which a restore has to provide again.

@@ -98,6 +98,40 @@ pub fn next_signal(signals: impl AsFd) -> io::Result<Caught> {
     Ok(Caught { number, is_own })
 }
 
+/// Runs `action` with `signal` unblocked in this thread, so that it has its usual effect.
+pub fn undiverted(signal: i32, action: impl FnOnce()) {
+    let mask = |how| {
+        let mut set = MaybeUninit::uninit();
+        // SAFETY: `sigemptyset` initialises the set.
+        unsafe {
+            libc::sigemptyset(set.as_mut_ptr());
+            libc::sigaddset(set.as_mut_ptr(), signal);
+            libc::pthread_sigmask(how, set.as_ptr(), std::ptr::null_mut());
+        }
+    };
+    mask(libc::SIG_UNBLOCK);
+    action();
+    mask(libc::SIG_BLOCK);
+}
+
+pub fn is_pending(signal: i32) -> bool {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigpending` initialises the set.
+    unsafe {
+        libc::sigpending(set.as_mut_ptr()) == 0 && libc::sigismember(set.as_ptr(), signal) == 1
+    }
+}
+
+/// What the children that have been waited for have used.
+pub fn children_usage() -> libc::rusage {
+    // SAFETY: the struct is all integers, and the call writes one.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    }
+}
+
 /// Undoes an inherited `SIG_IGN`, with which children could not be waited for.
 pub fn expect_children() {
     // SAFETY: the default disposition runs no code of ours.

@@ -71,10 +71,12 @@ impl Host {
             let config = directory.path().join(format!("{mib}.toml"));
             let settings = format!(
                 "kernel = {}\nvcpus = {vcpus}\nmemory = \"{mib}MiB\"\n\
-                 allow_emulation = {allow_emulation}\ntemplate_dir = {}\nstore_dir = {}\n",
+                 allow_emulation = {allow_emulation}\ntemplate_dir = {}\nstore_dir = {}\n\
+                 stage_dir = {}\n",
                 serde_json::to_string(&kernel)?,
                 serde_json::to_string(&directory.path().join("templates"))?,
-                serde_json::to_string(&directory.path().join("stores"))?
+                serde_json::to_string(&directory.path().join("stores"))?,
+                serde_json::to_string(&directory.path().join("stages"))?
             );
             fs::write(&config, settings)?;
             anyhow::Ok(Runtime::pvisor(pvisor.clone(), config))

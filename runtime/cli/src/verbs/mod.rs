@@ -26,10 +26,14 @@ macro_rules! verbs {
     };
 }
 
+mod allow;
+mod apply;
 mod checkpoint;
 mod create;
 mod delete;
+mod deny;
 mod doctor;
+mod drop;
 mod events;
 mod exec;
 mod features;
@@ -40,9 +44,12 @@ mod list;
 mod offload;
 mod pause;
 mod ps;
+mod replay;
 mod restore;
 mod resume;
+mod review;
 mod run;
+mod sandbox;
 mod setup;
 mod snapshotter;
 mod spec;
@@ -59,12 +66,19 @@ verbs! {
     Restore => restore,
     Setup => setup, Doctor => doctor, Inspect => inspect, Offload => offload, Wake => wake,
     Top => top, Image => image, Snapshotter => snapshotter,
+    Sandbox => sandbox, Review => review, Apply => apply, Drop => drop, Allow => allow, Deny => deny,
+    Replay => replay,
 }
 
 impl Verb {
-    /// `exec` passes on its process's exit code, so it keeps 255 for its own failures, as runc does.
+    /// Those that pass on an exit code keep another for their own failures: `exec` as runc does, and
+    /// `sandbox` as `docker run` does.
     pub fn failure_code(&self) -> u8 {
-        if matches!(self, Self::Exec(_)) { 255 } else { 1 }
+        match self {
+            Self::Exec(_) => 255,
+            Self::Sandbox(_) | Self::Replay(_) => 125,
+            _ => 1,
+        }
     }
 }
 

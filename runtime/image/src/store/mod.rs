@@ -1,6 +1,7 @@
 //! The images that this user has: what `pvisor image` does.
 
 mod mounts;
+mod private;
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use self::mounts::is_alive;
+pub use self::private::Mounted;
 use crate::cache::Cache;
 use crate::content::Content;
 use crate::layer::published;

@@ -36,13 +36,7 @@ impl Store {
         refresh: bool,
         progress: &dyn Progress,
     ) -> Result<PathBuf> {
-        let record = self.record_path(reference);
-        let known = if refresh { None } else { files::read::<Image>(&record)? };
-        let is_new = known.is_none();
-        let (registry, image) = match known {
-            Some(image) => (Registry::new(&self.config, reference, Login::Engines).known(), image),
-            None => self.resolve(reference)?,
-        };
+        let (registry, image, is_new) = self.look_up(reference, refresh)?;
         let path = self.mount_path(&image);
         let _turn = self.take_turn(&path)?;
         if !server::is_serving(&path) {
@@ -56,9 +50,23 @@ impl Store {
             started?;
         }
         if is_new {
-            files::write(&record, &image)?;
+            files::write(&self.record_path(reference), &image)?;
         }
         Ok(path)
+    }
+
+    /// Also tells whether the registry has been asked.
+    pub(super) fn look_up(
+        &self,
+        name: &Reference,
+        refresh: bool,
+    ) -> Result<(Registry, Image, bool)> {
+        match if refresh { None } else { files::read(&self.record_path(name))? } {
+            Some(image) => {
+                Ok((Registry::new(&self.config, name, Login::Engines).known(), image, false))
+            }
+            None => self.resolve(name).map(|(registry, image)| (registry, image, true)),
+        }
     }
 
     /// Keeps other commands from mounting or unmounting at `path`.

@@ -1,7 +1,7 @@
 //! `create`. The VM boots while the host builds the view, runs hooks and compiles seccomp.
 
 use std::fs;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -16,7 +16,7 @@ use crate::error::Context;
 use crate::id::random_name;
 use crate::monitor::{self, Blueprint, Monitor};
 use crate::plan::guest::{self, Groundwork};
-use crate::plan::{self, Plan, namespaces, seccomp};
+use crate::plan::{self, Plan, egress, namespaces, seccomp};
 use crate::process::ProcessId;
 use crate::settings::Settings;
 use crate::stand_in::{
@@ -36,6 +36,13 @@ pub struct CreateOptions {
     /// The caller is pVisor's shim. It reports OOM kills itself, and the annotations about a
     /// Kubernetes pod are containerd's, not an image's.
     pub for_shim: bool,
+}
+
+/// What `pvisor sandbox` adds to its bundle.
+pub struct Staging {
+    /// The destinations of the volumes that no one else uses.
+    pub private: Vec<PathBuf>,
+    pub lifeline: OwnedFd,
 }
 
 /// A container on its way to existing.
@@ -61,7 +68,7 @@ struct Lines {
 impl Runtime {
     /// Creates a container whose process waits for [`Container::start`]. A failure leaves nothing.
     pub fn create(&self, id: &ContainerId, options: &CreateOptions) -> Result<Container> {
-        self.create_from(id, options, None)
+        self.create_from(id, options, None, None)
     }
 
     /// The same from the checkpoint in `image`, whose processes then wait to go on.
@@ -71,14 +78,15 @@ impl Runtime {
         options: &CreateOptions,
         image: &Path,
     ) -> Result<Container> {
-        self.create_from(id, options, Some(image))
+        self.create_from(id, options, Some(image), None)
     }
 
-    fn create_from(
+    pub(crate) fn create_from(
         &self,
         id: &ContainerId,
         options: &CreateOptions,
         image: Option<&Path>,
+        staging: Option<Staging>,
     ) -> Result<Container> {
         let mut plan = Plan::new(&options.bundle, &self.root, options.for_shim)?;
         let mut settings = Settings::load(self.profile.as_deref())?;
@@ -96,7 +104,14 @@ impl Runtime {
         if dir.path.exists() {
             return Err(Error::Exists { id: id.clone() });
         }
-        let (mut stdio, guest_stdio) = HostStdio::open(&plan.process, &options.stdio)?;
+        let (mut stdio, mut guest_stdio) = HostStdio::open(&plan.process, &options.stdio)?;
+        if let Some(Staging { private, lifeline }) = staging {
+            plan.is_staged = true;
+            plan.mounts.iter_mut().for_each(|it| it.is_private = private.contains(&it.destination));
+            stdio.add_lifeline(&mut guest_stdio, lifeline)?;
+        }
+        let egress = egress::plan(&mut plan, &settings)?;
+        let allow = egress::written(&plan, egress.as_ref())?;
         let mut process = plan::process::first(&plan.process, guest_stdio)?;
         let (companion, mut guest_name) = (plan.namespaces.companion.as_ref(), random_name()?);
         let (mut restoration, member) = (None, guest_name.clone());
@@ -120,6 +135,7 @@ impl Runtime {
                 (Some(blueprint.with_template(&settings)), shape)
             }
         };
+        let blueprint = blueprint.map(|blueprint| blueprint.with_egress(egress));
         let is_recent = companion.is_none_or(|companion| companion.wiring.is_some());
         let wiring = Wiring { descriptors: process.stdio.descriptors.clone(), exports: Vec::new() };
         let pool = match &blueprint {
@@ -150,6 +166,7 @@ impl Runtime {
             wiring: is_recent.then_some(wiring),
             is_restored: restoration.is_some(),
             pool,
+            allow,
         };
         dir.claim()?;
         log::phase("planned");

@@ -11,7 +11,7 @@ mod offload;
 mod pod;
 mod ps;
 mod restore;
-mod rootless;
+pub(crate) mod rootless;
 
 use std::path::Path;
 use std::time::Duration;
@@ -20,6 +20,7 @@ use pvisor_protocol::{Channel, Reply, Request, run_hooks};
 use serde::Serialize;
 
 pub use self::create::CreateOptions;
+pub(crate) use self::create::Staging;
 pub(crate) use self::events::CGROUP_FILES;
 pub use self::events::{Event, Figures};
 pub use self::exec::ExecOptions;
@@ -39,7 +40,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Container {
     dir: StateDir,
-    record: Record,
+    pub(crate) record: Record,
 }
 
 /// What `pvisor inspect` reports.
@@ -196,6 +197,18 @@ impl Container {
         };
         apply(&self.record).inspect_err(|_| drop(apply(&before)))?;
         self.dir.save(&self.record)
+    }
+
+    pub(crate) fn change_egress(&self, allows: bool, rule: &crate::Rule) -> Result<()> {
+        self.require_alive()?;
+        if self.record.allow.is_none() {
+            return Err(Error::Reported(format!(
+                "container {} has no egress policy to change; start it with the annotation \
+                 pvisor.allow, or a profile that sets `allow`",
+                self.dir.id
+            )));
+        }
+        Monitor::connect(&self.dir)?.change_egress(allows, rule.to_string())
     }
 
     pub fn inspect(&self) -> Result<Inspection> {

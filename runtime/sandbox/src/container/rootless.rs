@@ -36,11 +36,17 @@ pub fn become_root(plan: &mut Plan) -> Result<()> {
     if let Some(companion) = &plan.namespaces.companion {
         return join_root_of(companion);
     }
+    take_ids((0, 0))
+}
+
+/// Moves to a new user namespace, in which our own user and group have these ids.
+pub fn take_ids((inner_uid, inner_gid): (u32, u32)) -> Result<()> {
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     sys::unshare(UnshareFlags::NEWUSER).cannot("create a user namespace")?;
     let maps = [
         ("setgroups", "deny".into()),
-        ("uid_map", format!("0 {uid} 1")),
-        ("gid_map", format!("0 {gid} 1")),
+        ("uid_map", format!("{inner_uid} {uid} 1")),
+        ("gid_map", format!("{inner_gid} {gid} 1")),
     ];
     maps.into_iter().try_for_each(|(file, text)| {
         fs::write(format!("/proc/self/{file}"), text).cannot(format_args!("write our {file}"))

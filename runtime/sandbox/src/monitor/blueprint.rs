@@ -11,6 +11,7 @@ use super::Shape;
 use super::exports::Exports;
 use super::sleep::store_warning;
 use crate::oci::Resources;
+use crate::plan::egress::Egress;
 use crate::settings::{OffloadSettings, Settings};
 use crate::snapshot::{Checkpoint, Template};
 use crate::{Error, Result, log};
@@ -24,6 +25,7 @@ pub struct Blueprint {
     pub offload: OffloadSettings,
     /// The VM's name in its sharing group.
     pub member: String,
+    pub(super) egress: Option<Egress>,
     pub(super) source: Source,
 }
 
@@ -69,7 +71,12 @@ impl Blueprint {
             .into_iter()
             .for_each(log::warn);
         let (engine, kernel) = (Engine::Kvm, PathBuf::new());
-        Self { engine, kernel, guest_init: &[], shape, boot_timeout, offload, member, source }
+        let (guest_init, egress) = (&[], None);
+        Self { engine, kernel, guest_init, shape, boot_timeout, offload, member, egress, source }
+    }
+
+    pub fn with_egress(self, egress: Option<Egress>) -> Self {
+        Self { egress, ..self }
     }
 
     /// The same VM from a template, where there can be one. It forks if that has to be made.

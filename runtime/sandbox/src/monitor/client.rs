@@ -113,6 +113,10 @@ impl Monitor {
         }
     }
 
+    pub fn change_egress(&self, allows: bool, rule: String) -> Result<()> {
+        self.ask(&Request::Egress { allows, rule }, &[]).map(drop)
+    }
+
     pub fn release(&self) -> Result<()> {
         self.ask(&Request::Release, &[]).map(drop)
     }

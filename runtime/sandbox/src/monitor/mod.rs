@@ -86,6 +86,11 @@ enum Request {
     LastFigures {
         container: String,
     },
+    /// Adds a rule to the egress policy.
+    Egress {
+        allows: bool,
+        rule: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use pvisor_fs::Server;
+use pvisor_net::egress::Guard;
 use pvisor_net::{Namespace, Network};
 use pvisor_vmm::Vm;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -22,6 +23,8 @@ pub struct Networks {
     shared: Arc<Server>,
     proc: OwnedFd,
     is_restored: bool,
+    /// For all of them: a guest kernel could use any.
+    pub guard: Option<Arc<Guard>>,
     /// By the guest's name of each container.
     attached: Index<Network>,
     /// The roots of the shared server's exports.
@@ -29,12 +32,17 @@ pub struct Networks {
 }
 
 impl Networks {
-    pub fn new(shared: Arc<Server>, is_restored: bool) -> io::Result<Self> {
+    pub fn new(
+        shared: Arc<Server>,
+        is_restored: bool,
+        guard: Option<Arc<Guard>>,
+    ) -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", DIRECTORY, Mode::empty())?;
         Ok(Self {
             shared,
             proc,
             is_restored,
+            guard,
             attached: Index::default(),
             volumes: Index::default(),
         })
@@ -124,5 +132,9 @@ impl pvisor_net::Machine for Host {
 
     fn is_restored(&self) -> bool {
         self.networks.is_restored
+    }
+
+    fn guard(&self) -> Option<Arc<Guard>> {
+        self.networks.guard.clone()
     }
 }

@@ -61,7 +61,8 @@ impl<W: Write> Write for Timed<W> {
 pub fn boot_and_save(blueprint: &Blueprint, memory: &File) -> Result<(Snapshot, Base), String> {
     let (engine, kernel) = (blueprint.engine.clone(), blueprint.kernel.clone());
     let (offload, member, source) = (blueprint.offload.clone(), String::new(), Source::Kernel);
-    let mut plain = Blueprint { engine, kernel, offload, member, source, ..*blueprint };
+    let mut plain =
+        Blueprint { egress: None, engine, kernel, offload, member, source, ..*blueprint };
     let (vm, _exports, arrival) = start::start(&mut plain)?;
     arrival.finish(&vm, blueprint.boot_timeout, || ())?;
     start::ask(&vm, &Chore::Trim { drop_cache: false }, blueprint.boot_timeout, "boot_timeout")?;

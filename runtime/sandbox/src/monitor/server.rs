@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use pvisor_net::egress::BadRule;
 use pvisor_net::{Namespace, Network};
 use pvisor_protocol::{Channel, GUEST_PORT};
 use pvisor_vmm::Vm;
@@ -59,7 +60,7 @@ pub fn serve(
     let kept = [listener.as_raw_fd(), creator.as_fd().as_raw_fd()];
     let started = detach(title, kept.into_iter().chain(blueprint.descriptors()))
         .map_err(|error| format!("cannot start the monitor: {error}"))
-        .and_then(|()| Machine::new(&mut blueprint));
+        .and_then(|()| Machine::new(&mut blueprint, title));
     let (machine, arrival) = match started {
         Ok((machine, arrival)) => (&*Box::leak(Box::new(machine)), arrival),
         Err(reason) => {
@@ -105,10 +106,15 @@ fn detach(title: &str, kept: impl Iterator<Item = i32>) -> std::io::Result<()> {
 }
 
 impl Machine {
-    fn new(blueprint: &mut Blueprint) -> Result<(Self, Arrival), String> {
+    fn new(blueprint: &mut Blueprint, id: &str) -> Result<(Self, Arrival), String> {
         let (vm, exports, arrival) = start::start(blueprint)?;
+        let guard = blueprint
+            .egress
+            .take()
+            .map(|egress| egress.guard(id, |it| log::warn(it)))
+            .transpose()?;
         let networks =
-            Networks::new(exports.shared.clone(), arrival.origin() == Origin::Checkpoint);
+            Networks::new(exports.shared.clone(), arrival.origin() == Origin::Checkpoint, guard);
         let machine = Self {
             vm,
             shape: blueprint.shape,
@@ -160,7 +166,10 @@ impl Machine {
             Request::Grow(ram) => Ok(Reply::Memory(self.grow(ram))),
             Request::Inspect => {
                 let files = self.sleeper.file_counters(&self.exports);
-                let counters = serde_json::json!({"vm": self.vm.counters(), "files": files});
+                let mut counters = serde_json::json!({"vm": self.vm.counters(), "files": files});
+                if let Some(guard) = &self.networks.guard {
+                    counters["connections"] = serde_json::json!(guard.tallies());
+                }
                 Ok(Reply::Counters(counters.to_string()))
             }
             Request::Condition => {
@@ -170,6 +179,11 @@ impl Machine {
                 Ok(Reply::Figures(self.sleeper.last_figures(&self.vm, &container)))
             }
             Request::Offload => self.offload(),
+            Request::Egress { allows, rule } => {
+                let guard = self.networks.guard.as_ref().ok_or("the VM has no egress policy")?;
+                let rule = rule.parse().map_err(|error: BadRule| error.to_string())?;
+                guard.change(allows, rule).map(|()| Reply::Done)
+            }
             request => self.visit(request, fds, lease),
         }
     }
@@ -230,6 +244,7 @@ impl Machine {
             | Request::Inspect
             | Request::Condition
             | Request::LastFigures { .. }
+            | Request::Egress { .. }
             | Request::Offload => {
                 unreachable!("`answer` takes these")
             }

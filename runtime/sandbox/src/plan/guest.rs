@@ -150,7 +150,8 @@ impl GuestMounts<'_> {
             self.sealed.push(placement.path.clone());
         }
         let export = placement.export.clone().unwrap_or_default();
-        let exported = Path::new(SHARED_FS.1).join(&export);
+        let exported =
+            Path::new(if mount.is_private { PRIVATE_FS.1 } else { SHARED_FS.1 }).join(&export);
         if mount.is_kind("tmpfs") && data.iter().all(|option| !option.starts_with("mode=")) {
             data.extend(placement.mode.map(|mode| format!("mode={mode:o}")));
         }

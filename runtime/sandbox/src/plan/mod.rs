@@ -3,6 +3,7 @@
 //! Every field is honoured, refused by name, or warned of here, before anything is created.
 
 pub mod devices;
+pub mod egress;
 pub mod guest;
 pub mod mounts;
 pub mod namespaces;
@@ -34,6 +35,8 @@ pub struct Plan {
     pub pod_resources: Option<oci::Resources>,
     /// Whether it is a later container of such a pod. Its companion is then the sandbox.
     pub joins_sandbox: bool,
+    /// Whether `pvisor sandbox` has made the bundle.
+    pub is_staged: bool,
 }
 
 impl Plan {
@@ -86,6 +89,7 @@ impl Plan {
             devices,
             pod_resources,
             joins_sandbox,
+            is_staged: false,
         })
     }
 }

@@ -29,6 +29,8 @@ pub struct Mount {
     pub destination: PathBuf,
     pub options: Vec<String>,
     pub origin: Origin,
+    /// Whether it is a volume that only this VM uses, and so is served as a rootfs is.
+    pub is_private: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +54,7 @@ impl Mount {
             destination: destination.into(),
             options: options.split(',').map(Into::into).collect(),
             origin,
+            is_private: false,
         }
     }
 
@@ -160,6 +163,7 @@ pub fn classify(listed: &[oci::Mount], bundle: &Path, devices: &mut Devices) -> 
             destination,
             options: mount.options.clone(),
             origin,
+            is_private: false,
         }));
     }
     mounts.iter_mut().for_each(Mount::inherit_flags);

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, io};
 
+use pvisor_net::egress::Rule;
 use pvisor_vmm::{Engine, MAX_VCPUS};
 use serde::Deserialize;
 
 pub use self::images::ImageSettings;
+use crate::plan::egress;
 use crate::{Error, Result, oci, process};
 
 pub const SYSTEM_FILE: &str = "/etc/pvisor/config.toml";
@@ -37,6 +39,9 @@ pub struct Settings {
     pub template_dir: PathBuf,
     pub offload: OffloadSettings,
     pub images: ImageSettings,
+    /// With it, every VM has an egress policy.
+    pub allow: Option<Vec<Rule>>,
+    pub stage_dir: PathBuf,
 }
 
 #[derive(Clone, Debug)]
@@ -84,6 +89,8 @@ struct Layer {
     insecure_registries: Option<Vec<String>>,
     trust_indexes: Option<bool>,
     lazy_repositories: Option<Vec<String>>,
+    allow: Option<Vec<String>>,
+    stage_dir: Option<PathBuf>,
     profiles: BTreeMap<String, Layer>,
 }
 
@@ -144,6 +151,8 @@ impl Settings {
                 sharing_group: "default".into(),
             },
             images: ImageSettings::new(place("XDG_CACHE_HOME", ".cache", "/var/cache", "registry")),
+            allow: None,
+            stage_dir: place("XDG_STATE_HOME", ".local/state", "/var/lib", "sandboxes"),
         };
         let mut chosen = Vec::new();
         for path in files {
@@ -171,6 +180,7 @@ impl Settings {
             ("template_dir", &layer.template_dir),
             ("store_dir", &layer.store_dir),
             ("image_dir", &layer.image_dir),
+            ("stage_dir", &layer.stage_dir),
         ] {
             if let Some(path) = path.as_ref().filter(|path| !path.is_absolute()) {
                 return Err(Error::invalid(key, format!("{path:?} must be an absolute path")));
@@ -178,6 +188,10 @@ impl Settings {
         }
         self.images.apply(&layer)?;
         self.kernel = layer.kernel.or(self.kernel.take());
+        layer.stage_dir.into_iter().for_each(|dir| self.stage_dir = dir);
+        if let Some(rules) = layer.allow {
+            self.allow = Some(egress::parse_rules("allow", rules.iter().map(String::as_str))?);
+        }
         self.qemu = layer.qemu.or(self.qemu.take());
         let offload = &mut self.offload;
         for (value, setting) in [
@@ -235,8 +249,11 @@ impl Settings {
                     self.memory = within(&field, memory_size(&field, value)?, self.memory)?;
                 }
                 Some("offload_after") => self.offload.after = idle_time(&field, value)?,
+                // The plan reads it.
+                Some("allow") => {}
                 Some(_) => {
-                    let known = "use pvisor.memory, pvisor.vcpus or pvisor.offload_after";
+                    let known =
+                        "use pvisor.memory, pvisor.vcpus, pvisor.offload_after or pvisor.allow";
                     return Err(Error::invalid(field, known));
                 }
                 None => {}
@@ -387,6 +404,8 @@ mod tests {
             ("memory = 512", "memory"),
             ("kernel = 'k'", "kernel"),
             ("store_dir = 's'", "store_dir"),
+            ("stage_dir = 's'", "stage_dir"),
+            ("allow = ['https://a.test']", "allow"),
             ("offload_after = '1ms'", "offload_after"),
             ("sharing_group = '../x'", "sharing_group"),
             ("image_cache_size = 'big'", "image_cache_size"),

@@ -77,6 +77,19 @@ impl HostStdio {
         Ok((host, guest))
     }
 
+    /// For a sandbox, whose terminal is wholly raw, and whose stderr need not go there.
+    pub fn add_lifeline(&mut self, guest: &mut Stdio, lifeline: OwnedFd) -> Result<()> {
+        guest.plain_newlines = false;
+        if guest.terminal.is_some() && !termios::isatty(io::stderr()) {
+            guest.descriptors[2] = self.inherit(2)?;
+        }
+        let number = guest.descriptors.len() as u16;
+        guest.descriptors.push(Descriptor::Lifeline);
+        self.inputs.push((number, lifeline.try_clone().cannot("copy a socket")?));
+        self.outputs.push((number, lifeline));
+        Ok(())
+    }
+
     /// Suits streams that were opened for `now` to a restored process that has `then`. What it
     /// reads or writes and we lack is `/dev/null`.
     pub fn refit(&mut self, now: &[Descriptor], then: &[Descriptor]) -> Result<()> {

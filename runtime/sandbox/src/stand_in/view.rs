@@ -3,24 +3,18 @@
 //! The stand-in lives in it, so that `podman cp` finds the right files, and the monitor exports it.
 //! What is read-only in the container is read-only here, whatever the guest kernel does.
 
-mod resolve;
-
 use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::CWD;
-use rustix::mount::{
-    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
-    MoveMountFlags, OpenTreeFlags, UnmountFlags,
-};
-use rustix::thread::UnshareFlags;
+use rustix::mount::{self, MountFlags, MoveMountFlags};
 use serde::{Deserialize, Serialize};
 
-use self::resolve::{Root, Target};
 use crate::error::Context;
 use crate::monitor::{ExportKind, Monitor};
+use crate::mounting::{self, Root, Target, attach, change_root, copy_tree, new_mount};
 use crate::plan::Plan;
 use crate::plan::mounts::{Mount, Origin};
 use crate::{Error, Result, log, mountinfo, sys};
@@ -54,9 +48,7 @@ pub struct View {
 impl View {
     /// Builds the view over the rootfs, in a new mount namespace.
     pub fn build(plan: &Plan, known_names: Option<Vec<Option<String>>>) -> Result<Self> {
-        sys::unshare(UnshareFlags::NEWNS).cannot("create a mount namespace")?;
-        mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
-            .cannot("keep the view's mounts from the host")?;
+        mounting::go_private()?;
         let bind_rootfs = || -> io::Result<_> {
             let tree = copy_tree(CWD, &plan.rootfs, true)?;
             mount::move_mount(
@@ -68,8 +60,9 @@ impl View {
             )?;
             Ok(tree)
         };
-        let owner =
-            plan.namespaces.id_maps.as_ref().map(|maps| maps.outer(0, 0)).unwrap_or_default();
+        // A sandbox's root user exists only in the guest.
+        let maps = plan.namespaces.id_maps.as_ref().filter(|_| !plan.is_staged);
+        let owner = maps.map(|maps| maps.outer(0, 0)).unwrap_or_default();
         let root = Root {
             dir: bind_rootfs().cannot(format_args!("bind the rootfs {:?}", plan.rootfs))?,
             owner,
@@ -117,11 +110,11 @@ impl View {
                 let read_only = mount.is_read_only() && placement.writable_below.is_empty();
                 let (root, manner) =
                     to_export(mount, tree).cannot(format_args!("copy the mount of {source:?}"))?;
-                self.exports.push((
-                    self.placements.len(),
-                    root,
-                    ExportKind::Volume { read_only, manner },
-                ));
+                let kind = match mount.is_private {
+                    true => ExportKind::Rootfs,
+                    false => ExportKind::Volume { read_only, manner },
+                };
+                self.exports.push((self.placements.len(), root, kind));
             }
             Origin::Overlay => {
                 let mounted = overlay(mount, &target).and_then(|()| self.root.find(&target.path));
@@ -196,29 +189,6 @@ impl View {
     }
 }
 
-fn copy_tree(dir: impl AsFd, path: impl AsRef<Path>, recursive: bool) -> io::Result<OwnedFd> {
-    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH;
-    flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
-    Ok(mount::open_tree(dir, path.as_ref(), flags)?)
-}
-
-fn new_mount(kind: &str, option: Option<(&str, &str)>) -> io::Result<OwnedFd> {
-    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    option.map_or(Ok(()), |(key, value)| mount::fsconfig_set_string(&context, key, value))?;
-    mount::fsconfig_create(&context)?;
-    let inert = MountAttrFlags::MOUNT_ATTR_NOSUID
-        | MountAttrFlags::MOUNT_ATTR_NODEV
-        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
-    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert)?)
-}
-
-fn attach(tree: &OwnedFd, target: &Target) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(mount::move_mount(tree, "", &target.fd, "", flags)?)
-}
-
 /// `throughout` says whether being read-only extends to the mounts inside it.
 fn bind(mount: &Mount, source: &Path, target: &Target, throughout: bool) -> io::Result<OwnedFd> {
     let tree = copy_tree(CWD, source, mount.has("rbind"))?;
@@ -266,18 +236,4 @@ fn writable_mounts_below(source: &Path) -> Result<Vec<PathBuf>> {
     Ok(below
         .filter(|path| fs::symlink_metadata(source.join(path)).is_ok_and(|s| s.is_dir()))
         .collect())
-}
-
-/// Makes the working directory the root.
-fn change_root() -> io::Result<()> {
-    match rustix::process::pivot_root(".", ".") {
-        Ok(()) => mount::unmount(".", UnmountFlags::DETACH)?,
-        // A host that runs from its initramfs cannot pivot.
-        Err(rustix::io::Errno::INVAL) => {
-            mount::mount_move(".", "/")?;
-            rustix::process::chroot(".")?;
-        }
-        Err(errno) => return Err(errno.into()),
-    }
-    std::env::set_current_dir("/")
 }

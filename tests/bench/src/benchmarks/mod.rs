@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod density;
+mod egress;
 mod exec;
 mod files;
 mod idle;
@@ -11,6 +12,7 @@ mod network;
 mod offload;
 mod pod;
 mod replay;
+mod stage;
 mod start;
 mod stdout;
 
@@ -35,10 +37,13 @@ pub const ALL: &[Benchmark] = &[
     density::BENCHMARK,
     images::COLD,
     images::WARM,
+    stage::REVIEW,
+    stage::REPAIR,
+    egress::BENCHMARK,
 ];
 
 /// Those whose rounds take too long to spend one on warming up.
 pub const LONG: [&str; 3] =
     [offload::BENCHMARK.name, replay::BENCHMARK.name, density::BENCHMARK.name];
 
-pub const WORKLOADS: &[Workload] = &[stdout::WRITER, network::SERVER];
+pub const WORKLOADS: &[Workload] = &[stdout::WRITER, network::SERVER, egress::CLIENT];

@@ -17,7 +17,7 @@ use crate::qemu::{Guest, Nic};
 use crate::stream::{Checker, Source};
 use crate::workload::{self, Workload};
 
-const PORT: u16 = 8080;
+pub const PORT: u16 = 8080;
 /// How long each of the four measurements lasts.
 const WINDOW: Duration = Duration::from_secs(2);
 
@@ -110,7 +110,7 @@ fn serve() -> Result<()> {
     }
 }
 
-fn serve_connection(mut socket: &TcpStream) -> Result<()> {
+pub fn serve_connection(mut socket: &TcpStream) -> Result<()> {
     socket.set_nodelay(true)?;
     let mut reader = BufReader::new(socket);
     loop {
@@ -168,12 +168,12 @@ fn request_rate(metric: &str, request: impl Fn(u32) -> Result<()>) -> Result<Rea
     Ok(Reading::new(metric, f64::from(count) / started.elapsed().as_secs_f64(), "req/s"))
 }
 
-fn kept_alive() -> Result<Reading> {
+pub fn kept_alive() -> Result<Reading> {
     let socket = connect()?;
     request_rate(KEPT_ALIVE, |number| get(&socket, number))
 }
 
-fn reconnecting() -> Result<Reading> {
+pub fn reconnecting() -> Result<Reading> {
     request_rate(RECONNECTING, |number| {
         let socket = connect()?;
         // Closing with a reset leaves no TIME_WAIT, in which a fast peer would run out of ports.

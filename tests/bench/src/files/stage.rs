@@ -53,7 +53,7 @@ impl Stage {
         Ok(volume)
     }
 
-    fn cached(&self, name: &str) -> Result<PathBuf> {
+    pub fn cached(&self, name: &str) -> Result<PathBuf> {
         let path = self.options.stage.join(name);
         let path = path.canonicalize().with_context(|| format!("no file {path:?}"))?;
         // A host may drop idle pages at any time. The lab does not, and reads slowly.

@@ -1,0 +1,85 @@
+//! Whether a VM has an egress policy, and with which rules and resolvers.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use pvisor_net::egress::{Guard, Resolver, Rule};
+
+use super::Plan;
+use super::mounts::Origin;
+use crate::settings::Settings;
+use crate::{Error, Result, oci};
+
+const ANNOTATION: &str = "pvisor.allow";
+const FILES: [&str; 2] = ["/etc/resolv.conf", "/etc/hosts"];
+
+pub struct Egress {
+    pub rules: Vec<Rule>,
+    pub resolver: Resolver,
+}
+
+impl Egress {
+    /// `tell` gets a line for each destination that is refused.
+    pub fn guard(self, id: &str, tell: fn(&str)) -> Result<Arc<Guard>, String> {
+        let id = id.to_owned();
+        let advise = move |to: &str| {
+            let quote = if to.starts_with('[') { "'" } else { "" };
+            tell(&format!("refused {to}; to allow it: pvisor allow {id} {quote}{to}{quote}"));
+        };
+        Guard::new(&self.rules, self.resolver, advise)
+    }
+}
+
+pub fn parse_rules<'a>(field: &str, texts: impl Iterator<Item = &'a str>) -> Result<Vec<Rule>> {
+    texts
+        .map(|text| text.parse().map_err(|error| Error::invalid(field, format!("{error}"))))
+        .collect()
+}
+
+/// The host's own.
+pub fn host_resolver() -> Resolver {
+    let [resolv_conf, hosts] = FILES.map(|file| oci::read_text(file.as_ref()).unwrap_or_default());
+    Resolver::parse(&resolv_conf, &hosts)
+}
+
+/// A sandbox has its policy outside the VM's processes.
+pub fn plan(plan: &mut Plan, settings: &Settings) -> Result<Option<Egress>> {
+    let field = format!("annotation {ANNOTATION:?}");
+    let rules = match (plan.config.annotations.get(ANNOTATION), &settings.allow) {
+        _ if plan.is_staged => return Ok(None),
+        (None, None) => return Ok(None),
+        (None, Some(rules)) => rules.clone(),
+        (Some(list), None) => {
+            parse_rules(&field, list.split([',', ' ', '\n']).filter(|text| !text.is_empty()))?
+        }
+        (Some(_), Some(_)) => {
+            let problem =
+                "the setting `allow` applies, and no annotation may replace it; remove one";
+            return Err(Error::invalid(field, problem));
+        }
+    };
+    // These say where names lead. An engine may keep them for the next start, so the guest must not write them.
+    let [resolv_conf, hosts] = FILES.map(|file| {
+        let mount = plan.mounts.iter_mut().rfind(|mount| mount.destination == Path::new(file))?;
+        let Origin::Volume { source, is_dir: false } = &mount.origin else { return None };
+        mount.options.retain(|option| option != "rw");
+        mount.options.push("ro".into());
+        oci::read_text(source).ok()
+    });
+    let resolver = Resolver::parse(&resolv_conf.unwrap_or_default(), &hosts.unwrap_or_default());
+    Ok(Some(Egress { rules, resolver }))
+}
+
+/// The rules for the container's record. One that joins a VM gets that VM's, and cannot ask for others.
+pub fn written(plan: &Plan, egress: Option<&Egress>) -> Result<Option<Vec<String>>> {
+    let own = egress.map(|egress| egress.rules.iter().map(Rule::to_string).collect());
+    match &plan.namespaces.companion {
+        Some(companion) if own.is_some() && own != companion.allow => Err(Error::unsupported(
+            "an egress policy for one container of a pod",
+            "a policy holds for a whole VM, and this one has another or none",
+            "give it to the pod, or use a profile that sets `allow`",
+        )),
+        Some(companion) => Ok(companion.allow.clone()),
+        None => Ok(own),
+    }
+}

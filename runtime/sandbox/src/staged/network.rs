@@ -1,0 +1,121 @@
+//! A sandbox's network: its gateway, its published ports, and the socket for `allow` and `deny`.
+
+use std::io::{IsTerminal, Write};
+use std::net::TcpListener;
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use pvisor_net::Gateway;
+use pvisor_net::egress::{BadRule, Rule};
+use pvisor_protocol::Channel;
+use pvisor_workspace::record::{Connection, Record};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::Publication;
+use crate::error::Context;
+use crate::plan::egress::{Egress, host_resolver};
+use crate::state::by_short_path;
+use crate::{Error, Result};
+
+const SOCKET: &str = "control.sock";
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Network {
+    gateway: Arc<Gateway>,
+    control: UnixListener,
+    published: Vec<(TcpListener, u16)>,
+    /// The rules that were added while it ran, and whether each allows.
+    later: Arc<Mutex<Vec<(bool, String)>>>,
+}
+
+/// The terminal may be raw.
+fn tell(line: &str) {
+    let end = if std::io::stderr().is_terminal() { "\r\n" } else { "\n" };
+    let _ = std::io::stderr().write_all(format!("pvisor: {line}{end}").as_bytes());
+}
+
+impl Network {
+    pub fn new(
+        name: &str,
+        scratch: &Path,
+        allow: &[Rule],
+        publish: &[Publication],
+    ) -> Result<Self> {
+        let guard = Egress { rules: Vec::new(), resolver: host_resolver() }.guard(name, tell);
+        let gateway =
+            Gateway::new(guard.map_err(Error::Reported)?).cannot("create a network namespace")?;
+        allow
+            .iter()
+            .try_for_each(|rule| gateway.change(true, rule.clone()))
+            .map_err(Error::Reported)?;
+        let listen = |it: &Publication| {
+            Ok((TcpListener::bind(it.host).cannot(format_args!("listen on {}", it.host))?, it.port))
+        };
+        let published = publish.iter().map(listen).collect::<Result<_>>()?;
+        let control = by_short_path(&scratch.join(SOCKET), |path| UnixListener::bind(path));
+        let control = control.cannot(format_args!("listen in {scratch:?}"))?;
+        Ok(Self { gateway, control, published, later: Arc::default() })
+    }
+
+    pub fn namespace(&self) -> BorrowedFd<'_> {
+        self.gateway.namespace()
+    }
+
+    /// Call it after the last fork.
+    pub fn start(&mut self) -> std::io::Result<()> {
+        let most = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+        self.gateway.start()?;
+        self.published
+            .drain(..)
+            .try_for_each(|(listener, port)| self.gateway.publish(listener, port))?;
+        let (gateway, later, control) =
+            (self.gateway.clone(), self.later.clone(), self.control.try_clone()?);
+        let serve = move || {
+            for client in control.incoming().flatten().map(Channel::new) {
+                let request = client.set_timeout(Some(PATIENCE)).and_then(|()| client.recv());
+                let Ok::<(bool, String), _>((allows, text)) = request else { continue };
+                let rule = text.parse().map_err(|error: BadRule| error.to_string());
+                let changed = rule.and_then(|rule| gateway.change(allows, rule));
+                if changed.is_ok() {
+                    later.lock().unwrap_or_else(PoisonError::into_inner).push((allows, text));
+                }
+                let _ = client.send(&changed);
+            }
+        };
+        std::thread::Builder::new().spawn(serve).map(drop)
+    }
+
+    pub fn finish(&self, record: &mut Record) {
+        self.gateway.finish();
+        let connections = self.gateway.guard().tallies().into_iter().map(|it| {
+            let protocol = format!("{:?}", it.protocol).to_lowercase();
+            Connection { protocol, to: it.to, allowed: it.allowed, count: it.count }
+        });
+        record.connections = connections.collect();
+        for (allows, rule) in self.later.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+            let run = &mut record.run;
+            if allows { &mut run.allowed_later } else { &mut run.denied_later }.push(rule);
+        }
+    }
+}
+
+/// Has the sandbox that runs in `scratch` change its policy.
+pub fn change(name: &str, scratch: &Path, allows: bool, rule: &Rule) -> Result<()> {
+    let sandbox = by_short_path(&scratch.join(SOCKET), |path| UnixStream::connect(path));
+    let sandbox = sandbox.map(Channel::new).map_err(|_| {
+        Error::Reported(format!(
+            "the sandbox {name} is not running, and a policy lasts for one run; give --allow to the next"
+        ))
+    })?;
+    let sent = sandbox
+        .set_timeout(Some(PATIENCE))
+        .and_then(|()| sandbox.send(&(allows, rule.to_string())));
+    let answer = sent.and_then(|()| sandbox.recv::<Result<(), String>>());
+    answer
+        .cannot(format_args!("reach the sandbox {name}, which may be suspended"))?
+        .map_err(Error::Reported)
+}

@@ -1,0 +1,207 @@
+//! One run on a stage, from its first mount to its exit status.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use pvisor_workspace::Stage;
+use pvisor_workspace::record::{self, Confinement, Isolation, Record, Resources, Run};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::foreground::{self, Foreground};
+use super::image::Keeper;
+use super::network::Network;
+use super::process::Prepared;
+use super::tree::{Base, Tree};
+use super::user::User;
+use super::vm::Vm;
+use super::{CANNOT_EXECUTE, ImageMounter, Job, NOT_FOUND, SandboxOptions, tools};
+use crate::error::Context;
+use crate::process::ProcessId;
+use crate::{Error, Result, Runtime, log, sys};
+
+pub struct Session<'a> {
+    pub runtime: &'a Runtime,
+    pub stage: &'a Stage,
+    pub user: &'a User,
+    pub options: &'a SandboxOptions,
+    pub record: Record,
+    pub record_path: PathBuf,
+    /// As `Stage::begin` has returned it.
+    pub since: i64,
+    /// Whether the command was let go.
+    pub has_started: bool,
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
+}
+
+/// The record of a run that has yet to start. It goes on from that of the stage's last run.
+pub fn new_record(stage: &Stage, options: &SandboxOptions) -> Record {
+    fn texts(items: &[impl ToString]) -> Vec<String> {
+        items.iter().map(ToString::to_string).collect()
+    }
+    let last = stage.last_record().and_then(|path| Record::load(path).ok());
+    let is_inside = |dir: &&PathBuf| dir.starts_with(stage.workspace()) && dir.to_str().is_some();
+    let directory = options.directory.as_ref().filter(is_inside);
+    let run = Run {
+        command: options.command.iter().map(|word| record::redact(word, &options.env)).collect(),
+        directory: directory.map_or(stage.workspace(), PathBuf::as_path).into(),
+        image: options.image.clone(),
+        image_digest: None,
+        isolation: options.isolation,
+        env: options.env.iter().map(|(name, _)| name.clone()).collect(),
+        mounts: texts(&options.mounts),
+        publish: texts(&options.publish),
+        allow: texts(&options.allow),
+        allowed_later: Vec::new(),
+        denied_later: Vec::new(),
+        exit_status: None,
+    };
+    Record {
+        format: record::FORMAT,
+        stage: stage.name().into(),
+        workspace: stage.workspace().into(),
+        run,
+        confinement: Confinement::default(),
+        started: now(),
+        ended: None,
+        resources: None,
+        changes: Default::default(),
+        connections: Vec::new(),
+        earlier: last.iter().flat_map(Record::runs).cloned().collect(),
+    }
+}
+
+impl Session<'_> {
+    /// Returns the exit status. No process or mount of the sandbox is left either way.
+    pub fn run(&mut self, mounter: ImageMounter<'_>) -> Result<u8> {
+        let Self { stage, user, options, .. } = *self;
+        let (began, scratch) = (Instant::now(), stage.scratch());
+        let base = Base::new(stage)?;
+        let image = options.image.as_ref().map(|name| Keeper::mount(&base, name, mounter));
+        let (_keeper, image) = image.transpose()?.unzip();
+        let tree = Tree::build(&base, stage, user, options)?;
+        log::phase("staged");
+        let mut network = Network::new(stage.name(), &scratch, &options.allow, &options.publish)?;
+        log::phase("network-made");
+
+        let env = self.environment(image.as_ref().map(|image| &image.env[..]));
+        self.record.run.image_digest = image.map(|image| image.digest);
+        let directory = self.record.run.directory.clone();
+        let has_terminal = foreground::claim_terminal()?;
+        let job = Job {
+            tree: &tree,
+            user,
+            command: &options.command,
+            env: &env,
+            directory: &directory,
+            network: network.namespace(),
+            has_terminal,
+        };
+        let (lifeline, theirs) = UnixStream::pair().cannot("create a socket pair")?;
+        let status = match options.isolation {
+            Isolation::Process => {
+                let mut prepared = Prepared::new(&job, theirs.into())?;
+                self.record.confinement = prepared.confinement.clone();
+                let foreground = Foreground::new(lifeline, has_terminal, prepared.terminal.take())?;
+                self.attend(foreground, &mut network, prepared.init, || prepared.start())
+            }
+            Isolation::Vm => {
+                let id = stage.name().parse()?;
+                let places = (Path::new(&scratch), base.path());
+                let mut vm = match Vm::new(self.runtime, &id, places, &job, theirs.into()) {
+                    Err(Error::Guest { reason, .. }) if reason.starts_with("exec: ") => {
+                        return Ok(self.cannot_run(&reason));
+                    }
+                    made => made?,
+                };
+                self.record.confinement = vm.confinement();
+                let stand_in = vm.container.record.stand_in.expect("it has been created");
+                let status = Foreground::new(lifeline, has_terminal, None).and_then(|foreground| {
+                    self.attend(foreground, &mut network, stand_in, || vm.container.start())
+                });
+                let removed = vm.remove();
+                status.and_then(|status| removed.map(|()| status))
+            }
+        };
+        log::phase("exited");
+        network.finish(&mut self.record);
+        self.record.run.exit_status = status.as_ref().ok().copied();
+        (self.record.ended, self.record.resources) = (Some(now()), Some(resources(began)));
+        status
+    }
+
+    /// Later ones replace earlier ones.
+    fn environment(&self, of_image: Option<&[String]>) -> Vec<(String, String)> {
+        let pair =
+            |line: &String| line.split_once('=').map(|(name, value)| (name.into(), value.into()));
+        let mut env = vec![("PATH".to_owned(), tools::USUAL_PATH.to_owned())];
+        env.extend(
+            of_image.map_or_else(tools::variables, |env| env.iter().filter_map(pair).collect()),
+        );
+        env.extend(self.user.variables().into_iter().chain(self.options.env.iter().cloned()));
+        let unique: std::collections::BTreeMap<_, _> = env.into_iter().collect();
+        unique.into_iter().collect()
+    }
+
+    /// The guest has looked the command up in vain. The status is a shell's.
+    fn cannot_run(&self, reason: &str) -> u8 {
+        let (program, cause) =
+            (&self.options.command[0], reason.rsplit(": ").next().unwrap_or(reason));
+        log::error(format_args!(
+            "cannot run {program:?} in the sandbox: {}",
+            crate::printable(cause)
+        ));
+        if cause.contains("not found") || cause.contains("no such") {
+            NOT_FOUND
+        } else {
+            CANNOT_EXECUTE
+        }
+    }
+
+    fn attend(
+        &mut self,
+        mut foreground: Foreground,
+        network: &mut Network,
+        child: ProcessId,
+        start: impl FnOnce() -> Result<()>,
+    ) -> Result<u8> {
+        log::phase("prepared");
+        let ready = network.start().cannot("start the sandbox's network");
+        let ready = ready.and_then(|()| Ok(self.record.save(&self.record_path)?));
+        await_file_clock(self.since);
+        if let Err(error) = ready.and_then(|()| start()) {
+            child.kill();
+            return Err(error);
+        }
+        self.has_started = true;
+        log::phase("running");
+        foreground.attend(child)
+    }
+}
+
+/// Files get their times from a clock that lags by up to a tick. Once that has passed `since`, whatever
+/// the host changes is newer than the run, and all else the command sees.
+fn await_file_clock(since: i64) {
+    let lags = || {
+        let time = clock_gettime(ClockId::RealtimeCoarse);
+        time.tv_sec * 1_000_000_000 + time.tv_nsec <= since
+    };
+    // The limit is for a clock that has been set back.
+    for _ in (0..100).take_while(|_| lags()) {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+fn resources(began: Instant) -> Resources {
+    let usage = sys::children_usage();
+    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+    Resources {
+        elapsed_seconds: began.elapsed().as_secs_f64(),
+        user_seconds: seconds(usage.ru_utime),
+        system_seconds: seconds(usage.ru_stime),
+        peak_memory: usage.ru_maxrss as u64 * 1024,
+    }
+}

@@ -1,0 +1,255 @@
+//! All the files that a sandbox sees, as one mount tree in this process's own mount namespace.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use pvisor_workspace::Stage;
+use pvisor_workspace::record::Isolation;
+use rustix::fs::CWD;
+use rustix::mount::{self, MountFlags, UnmountFlags};
+
+use super::user::{HOST_NAME, User};
+use super::{SandboxOptions, tools};
+use crate::error::Context;
+use crate::mounting::{self, Root, Target, attach, copy_tree};
+use crate::{Error, Result, mountinfo, sys};
+
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// A tmpfs that holds all of a run's mounts, so that they go with it.
+pub struct Base(PathBuf);
+
+pub struct Tree {
+    pub path: PathBuf,
+    /// What is mounted over the tools or the image, parents first.
+    pub places: Vec<Place>,
+    pub is_image: bool,
+}
+
+pub struct Place {
+    /// From the sandbox's root, and without a symlink.
+    pub path: PathBuf,
+    pub is_read_only: bool,
+    /// Whether the host uses it too.
+    pub is_shared: bool,
+}
+
+enum Source {
+    Bind {
+        from: PathBuf,
+        is_read_only: bool,
+    },
+    /// Read-only, and its sockets lead nowhere.
+    Screened(PathBuf),
+    Workspace,
+}
+
+impl Base {
+    pub fn new(stage: &Stage) -> Result<Self> {
+        mounting::go_private()?;
+        let base = Self(stage.scratch().join("mounts"));
+        let make = || {
+            fs::create_dir(&base.0)?;
+            mount::mount("tmpfs", &base.0, "tmpfs", INERT, c"mode=755")?;
+            ["root", "image", "empty", "etc"]
+                .iter()
+                .try_for_each(|it| fs::create_dir(base.0.join(it)))
+        };
+        make().cannot(format_args!("mount a tmpfs on {:?}", base.0))?;
+        Ok(base)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn image(&self) -> PathBuf {
+        self.0.join("image")
+    }
+
+    pub fn unmount(&self) {
+        let _ = mount::unmount(&self.0, UnmountFlags::DETACH);
+    }
+}
+
+impl Drop for Base {
+    fn drop(&mut self) {
+        self.unmount();
+    }
+}
+
+impl Tree {
+    pub fn build(
+        base: &Base,
+        stage: &Stage,
+        user: &User,
+        options: &SandboxOptions,
+    ) -> Result<Self> {
+        let (path, is_image, scratch) =
+            (base.0.join("root"), options.image.is_some(), stage.scratch());
+        let root = lay_root(base, &scratch, is_image).cannot("make the sandbox's root")?;
+        let mut files = vec![
+            ("resolv.conf", format!("nameserver {}\n", pvisor_net::NAME_SERVER)),
+            ("hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
+        ];
+        let mut layers = Vec::new();
+        if !is_image {
+            files.extend(user.files());
+            for tool in tools::find(&user.home, stage.workspace(), &[&scratch]) {
+                let link = fs::read_link(&tool.path)
+                    .ok()
+                    .filter(|_| tool.path.parent() == Some("/".as_ref()));
+                // A VM's file server opens no socket of a root file system.
+                let is_safe = tool.is_system || options.isolation == Isolation::Vm;
+                match link.filter(|link| link.strip_prefix("/").unwrap_or(link).starts_with("usr"))
+                {
+                    Some(link) => {
+                        symlink(link, within(&path, &tool.path)).cannot("make a symlink")?
+                    }
+                    None if is_safe => layers.push((tool.path.clone(), read_only(tool.path))),
+                    None => layers.push((tool.path.clone(), Source::Screened(tool.path))),
+                }
+            }
+        }
+        for (name, text) in files {
+            let file = base.0.join("etc").join(name);
+            fs::write(&file, text).cannot(format_args!("write {file:?}"))?;
+            layers.push((Path::new("/etc").join(name), read_only(file)));
+        }
+
+        let mut places = Vec::new();
+        let mut add = |path: &Path, source, is_read_only, is_shared| {
+            layers.push((path.to_owned(), source));
+            places.push(Place { path: path.to_owned(), is_read_only, is_shared });
+        };
+        for (path, from) in [(Path::new("/tmp"), scratch.join("tmp")), (&user.home, stage.home())] {
+            add(path, Source::Bind { from, is_read_only: false }, false, false);
+        }
+        add(stage.workspace(), Source::Workspace, false, false);
+        for mount in &options.mounts {
+            let (from, is_read_only) = (mount.source.clone(), mount.is_read_only);
+            add(&mount.destination, Source::Bind { from, is_read_only }, is_read_only, true);
+        }
+
+        layers.sort_by_key(|(path, _)| path.components().count());
+        for (path, source) in layers {
+            source.mount(&root, &path, base, stage)?;
+        }
+        // The guest of an earlier run has had a say in where these paths lead.
+        for place in &mut places {
+            let found =
+                root.find(&place.path).cannot(format_args!("find {:?} again", place.path))?;
+            place.path = found.path;
+        }
+        places.sort_by_key(|place| place.path.components().count());
+        if !is_image {
+            sys::set_mount_attributes(root.dir.as_fd(), false, libc::MOUNT_ATTR_RDONLY, 0)
+                .cannot("make the sandbox's root read-only")?;
+        }
+        Ok(Self { path, places, is_image })
+    }
+
+    pub fn on_host(&self, path: &Path) -> PathBuf {
+        within(&self.path, path)
+    }
+}
+
+fn within(root: &Path, path: &Path) -> PathBuf {
+    root.join(path.strip_prefix("/").unwrap_or(path))
+}
+
+fn read_only(from: PathBuf) -> Source {
+    Source::Bind { from, is_read_only: true }
+}
+
+fn lay_root(base: &Base, scratch: &Path, is_image: bool) -> io::Result<Root> {
+    let path = base.0.join("root");
+    fs::create_dir(scratch.join("tmp"))?;
+    fs::set_permissions(scratch.join("tmp"), fs::Permissions::from_mode(0o1777))?;
+    if is_image {
+        let (upper, work) = (scratch.join("root"), scratch.join("root-work"));
+        fs::create_dir(&upper)?;
+        overlay(&[&base.image()], Some((&upper, &work)), &File::open(&path)?)?;
+    } else {
+        mount::mount("tmpfs", &path, "tmpfs", INERT, c"mode=755")?;
+        fs::create_dir(path.join("var"))?;
+        symlink("../tmp", path.join("var/tmp"))?;
+    }
+    let root = Root { dir: File::open(&path)?.into(), owner: (None, None) };
+    for dir in ["/dev", "/proc", "/sys", "/run"].map(Path::new) {
+        if root.make(dir, true)?.path != dir && dir != Path::new("/run") {
+            return Err(io::Error::other(format!("the image's {dir:?} is a symlink")));
+        }
+    }
+    Ok(root)
+}
+
+impl Source {
+    fn mount(&self, root: &Root, path: &Path, base: &Base, stage: &Stage) -> Result<()> {
+        let is_dir = match self {
+            Self::Bind { from, .. } | Self::Screened(from) => from.is_dir(),
+            Self::Workspace => true,
+        };
+        let target =
+            root.make(path, is_dir).cannot(format_args!("make {path:?} in the sandbox"))?;
+        match self {
+            Self::Bind { from, is_read_only } => bind(from, &target, *is_read_only),
+            // An ordinary user cannot have an overlay of a directory with mounts in it.
+            Self::Screened(from) => overlay(&[from, &base.0.join("empty")], None, &target.fd)
+                .or_else(|_| bind(from, &target, true)),
+            Self::Workspace => return mount_workspace(stage, &target),
+        }
+        .cannot(format_args!("mount {path:?} in the sandbox"))
+    }
+}
+
+fn mount_workspace(stage: &Stage, target: &Target) -> Result<()> {
+    let workspace = stage.workspace();
+    let is_inside = |point: &PathBuf| point.starts_with(workspace) && point != workspace;
+    if let Some(point) = mountinfo::read()?.into_iter().map(|mount| mount.point).find(is_inside) {
+        let problem =
+            format!("{point:?} is a mount, which cannot be staged; choose a directory without any");
+        return Err(Error::file(workspace, problem));
+    }
+    let layer = (stage.upper(), stage.scratch().join("work"));
+    overlay(&[workspace], Some((&layer.0, &layer.1)), &target.fd).cannot(format_args!(
+        "stage {workspace:?} in {:?} (an overlay needs `stage_dir` on ext4, XFS or Btrfs)",
+        layer.0
+    ))
+}
+
+fn bind(from: &Path, target: &Target, is_read_only: bool) -> io::Result<()> {
+    let tree = copy_tree(CWD, from, true)?;
+    let writing = if is_read_only { libc::MOUNT_ATTR_RDONLY } else { 0 };
+    let attributes = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | writing;
+    sys::set_mount_attributes(tree.as_fd(), true, attributes, libc::MS_PRIVATE)?;
+    attach(&tree, target)
+}
+
+/// Each directory is named by a descriptor, since its path may have the options' commas and colons.
+///
+/// Without `volatile`, each first write to a file would wait for the disk, and the end of a run for
+/// all that the whole file system has yet to write.
+fn overlay(
+    lower: &[&Path],
+    layer: Option<(&Path, &Path)>,
+    target: &impl AsRawFd,
+) -> io::Result<()> {
+    let mut held = Vec::new();
+    let mut name = |dir: &Path| -> io::Result<String> {
+        held.push(File::open(dir)?);
+        Ok(format!("/proc/self/fd/{}", held[held.len() - 1].as_raw_fd()))
+    };
+    let lower = lower.iter().map(|dir| name(dir)).collect::<io::Result<Vec<_>>>()?.join(":");
+    let mut options = format!("userxattr,index=off,lowerdir={lower}");
+    if let Some((upper, work)) = layer {
+        fs::create_dir(work)?;
+        options += &format!(",volatile,upperdir={},workdir={}", name(upper)?, name(work)?);
+    }
+    let target = format!("/proc/self/fd/{}", target.as_raw_fd());
+    Ok(mount::mount("overlay", target, "overlay", INERT, CString::new(options)?.as_c_str())?)
+}
