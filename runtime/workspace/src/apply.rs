@@ -11,8 +11,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RenameFlags, Uid};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::tree::Tree;
 use crate::{Change, Changes, Context, Error, Name, Result, Stage, Version, digest};
@@ -61,9 +62,8 @@ impl Stage {
             });
             outcome.and(clear())?;
         }
-        for (name, change) in &done.0 {
-            let entry = self.ledger.entries.get_mut(name).expect("changes come from entries");
-            entry.base = Some(change.after.clone());
+        for name in done.0.keys() {
+            self.ledger.entries.get_mut(name).expect("changes come from entries").agree();
         }
         // The next command comes to the same by comparing.
         let _ = self.save();
@@ -89,12 +89,25 @@ fn split(chosen: Changes, on_conflict: OnConflict) -> Result<(Changes, Changes)>
             names.join(", ")
         )));
     }
-    // Half of a commit would damage a repository.
-    let repositories: BTreeSet<_> = conflicts.iter().filter_map(|it| it.path.git_dir()).collect();
+    // Half of a commit would damage a repository, and the next one would undo a commit without its files.
+    let places: BTreeSet<_> =
+        conflicts.iter().flat_map(|it| it.path.ancestors().chain([Name::default()])).collect();
     let (left, made) = chosen.0.into_iter().partition(|(name, change)| {
-        change.conflict || name.git_dir().is_some_and(|git| repositories.contains(&git))
+        change.conflict || name.git_dir().is_some_and(|git| places.contains(&git.parent()))
     });
     Ok((Changes(made), Changes(left)))
+}
+
+/// The host's ACLs and labels stay with the name, as far as they can. Its capabilities were for other code.
+fn keep_attributes(old: &File, new: &File) {
+    let (mut names, mut value) = ([0; 4096], [0; 4096]);
+    let length = fs::flistxattr(old, &mut names).unwrap_or(0);
+    for name in names[..length].split(|&byte| byte == 0).filter(|it| *it != b"security.capability")
+    {
+        if let Ok(length) = fs::fgetxattr(old, name, &mut value) {
+            let _ = fs::fsetxattr(new, name, &value[..length], fs::XattrFlags::empty());
+        }
+    }
 }
 
 struct Writer<'a> {
@@ -112,15 +125,28 @@ impl<'a> Writer<'a> {
 
     fn draft(&self, upper: &Tree, changes: &Changes) -> Result<()> {
         let mut unsynced = Vec::new();
+        // The files are all new to the host's build tools, but keep their order in time.
+        let times: BTreeSet<_> = changes.0.values().map(|change| change.written).collect();
+        let (times, now) = (Vec::from_iter(times), clock_gettime(ClockId::RealtimeCoarse));
         for (number, change) in changes.0.values().enumerate() {
-            let file = self.draft_one(upper, change, &number.to_string());
+            let later = Timespec {
+                tv_sec: 0,
+                tv_nsec: times.partition_point(|it| *it < change.written) as i64,
+            };
+            let file = self.draft_one(upper, change, &number.to_string(), now + later);
             let file = file.cannot(format_args!("write {}", change.path))?;
             unsynced.extend(file.filter(|_| unsynced.len() <= MOST_SYNCS));
         }
         self.sync(unsynced.into_iter().map(Ok))
     }
 
-    fn draft_one(&self, upper: &Tree, change: &Change, draft: &str) -> io::Result<Option<OwnedFd>> {
+    fn draft_one(
+        &self,
+        upper: &Tree,
+        change: &Change,
+        draft: &str,
+        time: Timespec,
+    ) -> io::Result<Option<OwnedFd>> {
         let file = match &change.after {
             Version::Symlink { target } => {
                 fs::symlinkat(target.as_os_str(), &self.drafts, draft)?;
@@ -128,7 +154,8 @@ impl<'a> Writer<'a> {
             }
             Version::File { mode, digest } => {
                 let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
-                let copy = File::from(fs::openat(&self.drafts, draft, flags, Mode::RUSR)?);
+                let copy =
+                    File::from(fs::openat(&self.drafts, draft, flags, Mode::RUSR | Mode::WUSR)?);
                 let (source, size) = upper.file(&change.path)?;
                 copy.set_len(size)?;
                 digest::for_data(&source, size, |at, block| copy.write_all_at(block, at))?;
@@ -137,7 +164,11 @@ impl<'a> Writer<'a> {
                         "its staged copy has changed since it was listed",
                     ));
                 }
+                if let Ok((old, _)) = self.host.file(&change.path) {
+                    keep_attributes(&old, &copy);
+                }
                 fs::fchmod(&copy, Mode::from_raw_mode(*mode))?;
+                fs::futimens(&copy, &Timestamps { last_access: time, last_modification: time })?;
                 Some(copy.into())
             }
             _ => return Ok(None),
@@ -151,7 +182,8 @@ impl<'a> Writer<'a> {
         for model in [path.clone()].into_iter().chain(path.ancestors()).chain([Name::default()]) {
             if let Some((_, status, _)) = self.host.status(&model)? {
                 let (uid, gid) = (Uid::from_raw(status.st_uid), Gid::from_raw(status.st_gid));
-                let _ = fs::chownat(dir, file, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW);
+                let give = |uid| fs::chownat(dir, file, uid, Some(gid), AtFlags::SYMLINK_NOFOLLOW);
+                let _ = give(Some(uid)).or_else(|_| give(None));
                 break;
             }
         }
@@ -200,7 +232,7 @@ impl<'a> Writer<'a> {
             let stamp = self.host.status(&change.path)?.map(|(.., stamp)| stamp);
             // Replacing one of a file's hard links changes the ctime of all.
             if stamp != Some(change.stamp)
-                && self.host.look(&change.path, None)?.version != change.before
+                && self.host.glance(&change.path, None)?.version != change.before
             {
                 return Err(io::Error::other("the host has just changed it"));
             }

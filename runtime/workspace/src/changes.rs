@@ -36,6 +36,9 @@ pub struct Change {
     pub hazard: Option<&'static str>,
     #[serde(skip)]
     pub(crate) stamp: Stamp,
+    /// The mtime of the staged file.
+    #[serde(skip)]
+    pub(crate) written: i64,
 }
 
 /// By path. A renamed file is here under both its names.
@@ -55,7 +58,17 @@ impl Change {
             && entry.base.as_ref().is_some_and(|base| base.is_dir() || after.is_dir());
         let conflict = entry.base.as_ref() != Some(&before) && !is_half_done;
         let (hazard, stamp) = (hazard::of(path, &after), entry.host.stamp);
-        Self { path: path.clone(), status, partner: None, before, after, conflict, hazard, stamp }
+        Self {
+            path: path.clone(),
+            status,
+            partner: None,
+            before,
+            after,
+            conflict,
+            hazard,
+            stamp,
+            written: entry.staged.stamp.written,
+        }
     }
 
     /// Whether a file or a link takes the place of a directory.
@@ -77,13 +90,13 @@ impl Changes {
                 needed.insert(name.parent());
             }
         }
-        changes.pair_renames(ledger);
+        changes.pair_renames();
         changes.spread_conflicts(ledger);
         changes
     }
 
     /// Only files with the same content are paired, those that keep their last name first.
-    fn pair_renames(&mut self, ledger: &Ledger) {
+    fn pair_renames(&mut self) {
         for keeps_last in [true, false] {
             let key = |change: &Change, version: &Version| match version {
                 Version::File { digest, .. } if change.path.git_dir().is_none() => {
@@ -108,8 +121,6 @@ impl Changes {
                 for (own, other) in [(&old, &new), (&new, &old)] {
                     let change = self.0.get_mut(own).expect("it was just listed");
                     (change.status, change.partner) = (Status::Renamed, Some(other.clone()));
-                    // It was copied from the host, but not from this path.
-                    change.conflict &= ledger.entries[own].base.is_some();
                 }
             }
         }
@@ -189,14 +200,17 @@ impl Changes {
     }
 }
 
+/// As in git's names of blobs, a path that begins with a dot or two starts at the working directory.
 fn relative(workspace: &Path, given: Name) -> Result<Name> {
     let path = Path::new(given.as_os_str());
-    let mut parts = path.strip_prefix(workspace).unwrap_or(path).components();
-    let name = parts.try_fold(Name::default(), |name, part| match part {
-        Component::CurDir => Some(name),
-        Component::Normal(part) => Some(name.join(part.as_bytes())),
-        _ => None,
-    });
+    let is_local = path.starts_with(".") || path.starts_with("..");
+    let here = std::env::current_dir().ok().filter(|here| is_local && here.starts_with(workspace));
+    let mut whole = here.unwrap_or(workspace.into());
+    for part in path.components() {
+        if part == Component::ParentDir { _ = whole.pop() } else { whole.push(part) }
+    }
+    let name =
+        whole.strip_prefix(workspace).ok().map(|rest| Name(rest.as_os_str().as_bytes().into()));
     name.filter(|_| !given.0.is_empty()).ok_or_else(|| {
         Error::Refused(format!("{path:?} is not in {workspace:?}; give a path from there on"))
     })

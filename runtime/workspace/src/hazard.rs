@@ -3,7 +3,7 @@
 use crate::{Name, Version};
 
 /// What git keeps that is only ever data. A final `*` matches any rest.
-const GIT_DATA: &str = "objects/* refs/* logs/* reftable/* rr-cache/* lfs/objects/* index index.lock \
+const GIT_DATA: &str = "objects/pack/* objects/info/packs objects/info/commit-graph* refs/* logs/* reftable/* rr-cache/* lfs/objects/* index \
     sharedindex.* head orig_head fetch_head merge_* squash_msg auto_merge cherry_pick_head revert_head \
     commit_editmsg packed-refs shallow description info/exclude info/refs gc.log gc.pid";
 
@@ -66,6 +66,7 @@ pub fn of(name: &Name, after: &Version) -> Option<&'static str> {
 }
 
 fn in_git(path: &[u8], after: &Version) -> Option<&'static str> {
+    let is_object = |name: &[u8]| name.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'/');
     match after {
         Version::Absent | Version::Directory { .. } => None,
         Version::Symlink { .. } => Some("git follows it to other settings or hooks"),
@@ -73,7 +74,9 @@ fn in_git(path: &[u8], after: &Version) -> Option<&'static str> {
             (!path.ends_with(b".sample")).then_some("git runs this hook")
         }
         _ if matches("config*", path) => Some("git runs commands that its settings name"),
-        _ if matches(GIT_DATA, path) && !matches("objects/info/alternates", path) => None,
+        _ if matches(GIT_DATA, path) || path.strip_prefix(b"objects/").is_some_and(is_object) => {
+            None
+        }
         _ => Some("it can lead git to other settings or commands"),
     }
 }
@@ -94,7 +97,7 @@ mod tests {
     fn what_runs_unasked_is_pointed_out_and_data_is_not() {
         let file = Version::File { mode: 0o644, digest: String::new() };
         let is_hazard = |path: &str, after: &Version| of(&Name(path.into()), after).is_some();
-        for path in ".git/hooks/pre-commit .git/config a/.GIT/config .git .git/commondir a/.envrc \
+        for path in ".git/hooks/pre-commit .git/config a/.GIT/config .git .git/objects/x.py .git/commondir a/.envrc \
             .git/modules/m/config .git/rebase-merge/git-rebase-todo .vscode/tasks.json Makefile bare/HEAD"
             .split(' ')
         {

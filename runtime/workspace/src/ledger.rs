@@ -34,15 +34,33 @@ pub struct Ledger {
 pub struct Entry {
     /// Unknown if the host changed it during the run.
     pub base: Option<Version>,
+    /// The base before the host came to agree with the stage. If the host goes back to it, so does the base.
+    pub former_base: Option<Version>,
     pub host: Seen,
     pub staged: Seen,
     /// Whether the host's files below it are hidden from the sandbox.
     pub is_opaque: bool,
 }
 
+/// What holds for all that is in a directory.
+#[derive(Clone, Copy, Default)]
+struct Within {
+    /// Whether the stage has no such directory.
+    is_removed: bool,
+    hides_host: bool,
+    /// Whether the host may have put another directory in its place during the run.
+    is_suspect: bool,
+}
+
 impl Entry {
     pub fn is_pending(&self) -> bool {
         self.base.as_ref() != Some(&self.staged.version)
+    }
+
+    pub fn agree(&mut self) {
+        if self.is_pending() {
+            self.former_base = self.base.replace(self.staged.version.clone());
+        }
     }
 }
 
@@ -60,12 +78,16 @@ impl Ledger {
             record: self.record.clone(),
             ..Self::new(self.workspace.clone())
         };
-        let mut ahead = vec![(Name::default(), true, false)];
-        while let Some((dir, is_staged, hides_host)) = ahead.pop() {
+        let mut ahead = vec![(Name::default(), Within::default())];
+        while let Some((dir, within)) = ahead.pop() {
             let mut names = BTreeSet::new();
-            for (tree, is_listed) in [(upper, is_staged), (host, hides_host)] {
-                if is_listed {
-                    names.extend(tree.list(&dir).cannot(format_args!("list {dir}/"))?);
+            if !within.is_removed {
+                names.extend(upper.list(&dir).cannot(format_args!("list the stage's {dir}/"))?);
+            }
+            match within.hides_host.then(|| host.list(&dir)).transpose() {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                listed => {
+                    names.extend(listed.cannot(format_args!("list {dir}/"))?.unwrap_or_default())
                 }
             }
             for name in names.iter().map(|name| dir.join(name)) {
@@ -73,56 +95,77 @@ impl Ledger {
                     new.too_deep.insert(dir.clone());
                     continue;
                 }
-                let entry = self.examine(&name, host, upper, hides_host);
+                let entry = self.examine(&name, host, upper, within);
                 let entry = entry.cannot(format_args!("examine {name}"))?;
-                let is_staged = entry.staged.version.is_dir();
-                let hides_host = entry.is_opaque && entry.host.version.is_dir();
-                if is_staged || hides_host {
-                    ahead.push((name.clone(), is_staged, hides_host));
+                let inner = Within {
+                    is_removed: !entry.staged.version.is_dir(),
+                    hides_host: entry.is_opaque && entry.host.version.is_dir(),
+                    is_suspect: within.is_suspect || self.was_moved(&entry.host),
+                };
+                if !inner.is_removed || inner.hides_host {
+                    ahead.push((name.clone(), inner));
                 }
                 new.entries.insert(name, entry);
             }
         }
+        new.excuse_moves(self);
         Ok(new)
     }
 
-    fn examine(
-        &self,
-        name: &Name,
-        host: &Tree,
-        upper: &Tree,
-        is_hidden: bool,
-    ) -> io::Result<Entry> {
+    fn examine(&self, name: &Name, host: &Tree, upper: &Tree, within: Within) -> io::Result<Entry> {
         let old = self.entries.get(name);
-        let found = host.look(name, old.map(|old| &old.host))?;
+        let found = host.glance(name, old.map(|old| &old.host))?;
         let mut staged = upper.look(name, old.map(|old| &old.staged))?;
+        let is_stale_lock =
+            name.git_dir().is_some() && name.0.ends_with(b".lock") && !staged.version.is_dir();
         // A whiteout is a device. No other special file is worth taking either.
-        if staged.version == Version::Special {
+        if staged.version == Version::Special || is_stale_lock {
             staged = Seen::default();
         }
-        let is_opaque = is_hidden
+        let is_opaque = within.hides_host
             || !staged.version.is_dir()
             || upper.attribute(name, "user.overlay.opaque")?.is_some_and(|value| value == b"y");
 
-        let mut base = match (old, &found.version, &staged.version) {
-            (Some(old), ..) => old.base.clone(),
+        let mut former_base = old.and_then(|old| old.former_base.clone());
+        let base = match (old, &found.version, &staged.version) {
+            (Some(old), version, _) => former_base.take_if(|it| it == version).or(old.base.clone()),
             // The host has put it there since, below something that the sandbox has removed.
             (None, _, Version::Absent) if self.is_settled => Some(Version::Absent),
             (None, Version::Absent, Version::File { .. }) => {
                 (!self.was_removed_by_host(name, host, upper)?).then_some(Version::Absent)
             }
-            (None, version @ (Version::Absent | Version::Directory { .. }), _) => {
-                Some(version.clone())
+            (None, Version::Absent, _) => Some(Version::Absent),
+            (None, version @ Version::Directory { .. }, _) => {
+                (!self.was_moved(&found)).then(|| version.clone())
             }
-            (None, version, _) => (found.stamp.changed <= self.since).then(|| version.clone()),
+            (None, version, _) => {
+                (found.stamp.changed <= self.since && !within.is_suspect).then(|| version.clone())
+            }
         };
+        // The host's mode stays, unless it is known that only the sandbox has changed it.
         let both_made_it = found.version.is_dir()
             && staged.version.is_dir()
             && !base.as_ref().is_some_and(Version::is_dir);
-        if found.version == staged.version || both_made_it {
-            base = Some(staged.version.clone());
+        let mut entry = Entry { base, former_base, host: found, staged, is_opaque };
+        if entry.host.version == entry.staged.version || both_made_it {
+            entry.agree();
         }
-        Ok(Entry { base, host: found, staged, is_opaque })
+        Ok(entry)
+    }
+
+    /// What is in a directory keeps its ctime when that is moved. Changing what is in it sets both its times.
+    fn was_moved(&self, dir: &Seen) -> bool {
+        dir.stamp.changed > self.since && dir.stamp.changed != dir.stamp.written
+    }
+
+    /// If the sandbox has removed a file too, a copy that the host lacks is more likely that one, moved.
+    fn excuse_moves(&mut self, old: &Self) {
+        let new = self.entries.iter_mut().filter(|(name, _)| !old.entries.contains_key(*name));
+        let (copies, others): (Vec<_>, Vec<_>) =
+            new.map(|(_, it)| it).partition(|it| !it.host.version.exists());
+        if others.iter().any(|it| it.is_pending() && !it.staged.version.exists()) {
+            copies.into_iter().for_each(|copy| _ = copy.base.get_or_insert(Version::Absent));
+        }
     }
 
     /// An overlay marks what it has copied from the host. The sandbox may also have moved it here,

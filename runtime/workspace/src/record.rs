@@ -47,10 +47,16 @@ pub struct Run {
     pub mounts: Vec<String>,
     pub publish: Vec<String>,
     pub allow: Vec<String>,
-    pub allowed_later: Vec<String>,
-    pub denied_later: Vec<String>,
+    pub later: Vec<LaterRule>,
     /// Absent while it runs, and if pvisor was killed or failed.
     pub exit_status: Option<u8>,
+}
+
+/// One that was added while the command ran.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LaterRule {
+    pub allows: bool,
+    pub rule: String,
 }
 
 /// What really stood between the command and the host.
@@ -113,7 +119,10 @@ fn substitute(mut text: &str, pairs: &[(String, String)]) -> String {
 
 impl Record {
     pub fn load(path: &Path) -> Result<Self> {
-        stored::read(path, "give the path of a run record, which `pvisor review --json` shows")
+        stored::read(
+            path,
+            "give a stage's name, or a run record as `pvisor review --json` shows it",
+        )
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
@@ -148,14 +157,17 @@ impl Record {
             }
         }
         let names: BTreeSet<_> = self.changes.keys().chain(again.changes.keys()).collect();
-        found.extend(names.into_iter().filter_map(|name| {
-            let how = match (self.changes.get(name), again.changes.get(name)) {
-                (None, _) => "changed only in the replay",
-                (_, None) => "not changed in the replay",
-                (then, now) => (then != now).then_some("changed in another way")?,
-            };
-            Some(format!("{name}: {how}"))
-        }));
+        // A commit has its time in it, and so is never the same.
+        found.extend(names.into_iter().filter(|name| name.git_dir().is_none()).filter_map(
+            |name| {
+                let how = match (self.changes.get(name), again.changes.get(name)) {
+                    (None, _) => "changed only in the replay",
+                    (_, None) => "not changed in the replay",
+                    (then, now) => (then != now).then_some("changed in another way")?,
+                };
+                Some(format!("{name}: {how}"))
+            },
+        ));
         let [then, now] = [self, again].map(|record| {
             let describe = |it: &Connection| {
                 format!(

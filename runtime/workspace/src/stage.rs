@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::ledger::Ledger;
 use crate::tree::{self, Tree};
-use crate::{Changes, Context, Error, Name, Result, stored};
+use crate::{Changes, Context, Error, Name, Result, Version, stored};
 
 const LEDGER: &str = "stage.json";
 const SCRATCH: &str = "run";
@@ -233,6 +233,17 @@ impl Stage {
         self.ledger.too_deep.iter()
     }
 
+    /// Whether either side has a file or a directory that its owner would first have to open up.
+    pub fn has_closed_files(&self) -> bool {
+        let versions =
+            self.ledger.entries.values().flat_map(|it| [&it.host.version, &it.staged.version]);
+        versions.into_iter().any(|version| match version {
+            Version::File { mode, .. } => mode & 0o400 == 0,
+            Version::Directory { mode } => mode & 0o700 != 0o700,
+            _ => false,
+        })
+    }
+
     /// Those at or below `paths`, which start at the workspace. Without any path, all.
     pub fn changes(&self, paths: &[OsString]) -> Result<Changes> {
         Changes::of(&self.ledger).select(self.workspace(), paths)
@@ -267,10 +278,14 @@ impl Stage {
 
     /// The workspace, and the upper layer.
     pub(crate) fn trees(&self) -> Result<(Tree, Tree)> {
-        let open = |path: &Path, what| {
-            Tree::at(path).cannot(format_args!("open {path:?}, {what} of the stage {}", self.name))
-        };
-        Ok((open(self.workspace(), "the workspace")?, open(&self.upper(), "the files")?))
+        let (name, workspace, upper) = (&self.name, self.workspace(), self.upper());
+        let host = Tree::at(workspace).map_err(|error| {
+            let cause = pvisor_protocol::describe(&error);
+            let problem =
+                format!("{cause}; put the workspace of {name} back there, or drop the stage");
+            Error::File { path: workspace.into(), problem }
+        });
+        Ok((host?, Tree::at(&upper).cannot(format_args!("open {upper:?}"))?))
     }
 
     /// Returns whether the ledger has changed.

@@ -21,7 +21,9 @@ pub fn read<T: DeserializeOwned>(path: &Path, remedy: &str) -> Result<T> {
         format: u32,
     }
     let unusable = |problem| Error::File { path: path.to_owned(), problem };
-    let status = fs::metadata(path).cannot(format_args!("read {path:?}"))?;
+    let status = fs::metadata(path);
+    let status =
+        status.map_err(|it| unusable(format!("{}; {remedy}", pvisor_protocol::describe(&it))))?;
     if !status.is_file() || status.len() > LARGEST {
         return Err(unusable(format!("it is not a file of at most 1 GiB; {remedy}")));
     }

@@ -52,6 +52,7 @@ pub struct Stamp {
     pub size: u64,
     /// In nanoseconds, as all times here.
     pub changed: i64,
+    pub written: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,9 +103,15 @@ impl Tree {
             opened => opened?,
         };
         let status = fs::fstat(&fd)?;
-        let changed = status.st_ctime.saturating_mul(1_000_000_000);
-        let changed = changed.saturating_add(status.st_ctime_nsec as i64);
-        Ok(Some((fd, status, Stamp { inode: status.st_ino, size: status.st_size as u64, changed })))
+        let time =
+            |seconds: i64, rest| seconds.saturating_mul(1_000_000_000).saturating_add(rest as i64);
+        let stamp = Stamp {
+            inode: status.st_ino,
+            size: status.st_size as u64,
+            changed: time(status.st_ctime, status.st_ctime_nsec),
+            written: time(status.st_mtime, status.st_mtime_nsec),
+        };
+        Ok(Some((fd, status, stamp)))
     }
 
     /// `known` spares reading a file that has not changed since.
@@ -127,6 +134,21 @@ impl Tree {
             _ => Version::Special,
         };
         Ok(Seen { version, stamp, is_ripe: stamp.changed < began - TICK })
+    }
+
+    /// The same for the host's side, where another user's file is no error, and is known by its stamp.
+    pub fn glance(&self, name: &Name, known: Option<&Seen>) -> io::Result<Seen> {
+        match self.look(name, known) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                let Ok(Some((_, status, stamp))) = self.status(name) else {
+                    return Ok(Seen::default());
+                };
+                let digest = format!("unread-{}-{}", stamp.inode, stamp.changed);
+                let version = Version::File { mode: status.st_mode & 0o777, digest };
+                Ok(Seen { version, stamp, is_ripe: false })
+            }
+            seen => seen,
+        }
     }
 
     pub fn list(&self, name: &Name) -> io::Result<Vec<Vec<u8>>> {

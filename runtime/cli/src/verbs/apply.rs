@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(short, long, conflicts_with = "skip_conflicts")]
     force: bool,
 
-    /// The stage's name, or the start of it
+    /// The stage's name
     id: ContainerId,
 
     /// Only these files and directories, from the workspace on
@@ -39,6 +39,9 @@ impl Args {
         }
         for change in applied.skipped.listed().filter(|change| change.conflict) {
             log::warn(format_args!("{} is left out: the host has changed it too", change.path));
+        }
+        if applied.skipped.listed().any(|change| !change.conflict) {
+            log::warn("so is .git, whose commits would not match the files");
         }
         for dir in &applied.kept {
             log::warn(format_args!("{dir}/ stays: it has files that were not to be deleted"));

@@ -3,7 +3,7 @@ use pvisor_sandbox::{ContainerId, Result, Runtime};
 /// Discard a stage, with its changes and its home directory
 #[derive(clap::Args)]
 pub struct Args {
-    /// The stage's name, or the start of it
+    /// The stage's name
     #[arg(required = true, value_name = "ID")]
     ids: Vec<ContainerId>,
 }

@@ -60,7 +60,7 @@ impl Args {
                 Err(pvisor_workspace::Error::Io { source, .. }) if is_closed(&source) => Ok(()),
                 done => Ok(done?),
             },
-            false => review.list(),
+            false => review.list(self.paths.is_empty()),
         };
         match written.and_then(|()| out.flush()) {
             Err(source) if !is_closed(&source) => {

@@ -60,7 +60,11 @@ pub fn variables(given: &[String]) -> Result<Vec<(String, String)>> {
             Some((name, value)) => (name, Some(value.to_owned())),
             None => (text.as_str(), std::env::var(text).ok()),
         };
-        let problem = format!("{name:?} is not set here; export it, or write NAME=VALUE");
+        // `--env $KEY` is an easy slip.
+        let is_name =
+            name.len() < 40 && name.bytes().all(|it| it.is_ascii_uppercase() || it == b'_');
+        let shown = if is_name { name } else { "one of the variables" };
+        let problem = format!("{shown} is not set here; export it, or write NAME=VALUE");
         let invalid = pvisor_sandbox::Error::Invalid { field: "--env".into(), problem };
         Ok((name.to_owned(), value.filter(|_| !name.is_empty()).ok_or(invalid)?))
     };
@@ -80,6 +84,7 @@ impl Args {
             image,
             workspace,
             allow,
+            later: Vec::new(),
             isolation,
             env,
             mounts,

@@ -176,7 +176,7 @@ impl Guard {
     }
 }
 
-/// Shuts down descriptor `number`, if it still is the socket with that cookie.
+/// Ends the connection of descriptor `number`, if it still is the socket with that cookie.
 fn cut(number: RawFd, cookie: u64) {
     // SAFETY: the call takes only numbers, and what it returns is a new descriptor. If another file
     // has the number by now, its copy is only asked for a cookie and closed.
@@ -185,6 +185,8 @@ fn cut(number: RawFd, cookie: u64) {
         (copy >= 0).then(|| OwnedFd::from_raw_fd(copy))
     };
     if let Some(socket) = copy.filter(|copy| sockopt::socket_cookie(copy) == Ok(cookie)) {
-        let _ = rustix::net::shutdown(socket, Shutdown::Both);
+        // A reset, so that what has arrived does not pass for all. Some kernels refuse it under a reader.
+        let _ = rustix::net::connect_unspec(&socket)
+            .or_else(|_| rustix::net::shutdown(&socket, Shutdown::Both));
     }
 }

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 pub const MAX_RULES: usize = 1024;
 
-/// What leads to the host itself, its link or a cloud's metadata service. No name or wider network opens it.
+/// What leads to the host's loopback, its link or a cloud's metadata service. No name or wider network opens it.
 const CLOSED: [IpNet; 11] = [
     v4([0, 0, 0, 0], 8),
     v4([127, 0, 0, 0], 8),

@@ -129,12 +129,19 @@ impl Runtime {
         Ok(self.stages()?.list()?)
     }
 
-    /// By its name, or the start of that. An ordinary user enters a user namespace for it.
-    pub fn stage(&self, prefix: &ContainerId, access: Access) -> Result<Stage> {
+    /// For reading, the start of its name will do.
+    pub fn stage(&self, name: &ContainerId, access: Access) -> Result<Stage> {
         let stages = self.stages()?;
-        // Without it, only what the sandbox has closed to its own user is out of reach.
-        let _ = user::take_charge();
-        let stage = stages.open(&stages.find(prefix.as_str())?, access)?;
+        let name =
+            if access == Access::Read { stages.find(name.as_str())? } else { name.to_string() };
+        // A user namespace opens what the sandbox has closed to its own user, but has none of that user's other groups.
+        let stage = match stages.open(&name, access) {
+            Ok(stage) if !stage.has_closed_files() => stage,
+            first => {
+                drop((first, user::take_charge()));
+                stages.open(&name, access)?
+            }
+        };
         for dir in stage.too_deep().take(3) {
             log::warn(format_args!(
                 "what is in {:.80}... is left out: a path has at most 4095 bytes",
@@ -144,11 +151,10 @@ impl Runtime {
         Ok(stage)
     }
 
-    pub fn drop_stage(&self, prefix: &ContainerId) -> Result<()> {
+    pub fn drop_stage(&self, name: &ContainerId) -> Result<()> {
         let stages = self.stages()?;
-        let name: ContainerId = stages.find(prefix.as_str())?.parse()?;
         let end_vm = || {
-            if let Err(error) = vm::remove_stale(self, &name, &stages.scratch_of(name.as_str())) {
+            if let Err(error) = vm::remove_stale(self, name, &stages.scratch_of(name.as_str())) {
                 log::warn(error);
             }
         };

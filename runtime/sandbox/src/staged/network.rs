@@ -11,10 +11,10 @@ use std::time::Duration;
 use pvisor_net::Gateway;
 use pvisor_net::egress::{BadRule, Rule};
 use pvisor_protocol::Channel;
-use pvisor_workspace::record::{Connection, Record};
+use pvisor_workspace::record::{Connection, LaterRule, Record};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::Publication;
+use super::{Publication, SandboxOptions};
 use crate::error::Context;
 use crate::plan::egress::{Egress, host_resolver};
 use crate::state::by_short_path;
@@ -27,8 +27,7 @@ pub struct Network {
     gateway: Arc<Gateway>,
     control: UnixListener,
     published: Vec<(TcpListener, u16)>,
-    /// The rules that were added while it ran, and whether each allows.
-    later: Arc<Mutex<Vec<(bool, String)>>>,
+    later: Arc<Mutex<Vec<LaterRule>>>,
 }
 
 /// The terminal may be raw.
@@ -38,23 +37,19 @@ fn tell(line: &str) {
 }
 
 impl Network {
-    pub fn new(
-        name: &str,
-        scratch: &Path,
-        allow: &[Rule],
-        publish: &[Publication],
-    ) -> Result<Self> {
+    pub fn new(name: &str, scratch: &Path, options: &SandboxOptions) -> Result<Self> {
         let guard = Egress { rules: Vec::new(), resolver: host_resolver() }.guard(name, tell);
         let gateway =
             Gateway::new(guard.map_err(Error::Reported)?).cannot("create a network namespace")?;
-        allow
-            .iter()
-            .try_for_each(|rule| gateway.change(true, rule.clone()))
-            .map_err(Error::Reported)?;
+        let rules =
+            options.allow.iter().map(|rule| (true, rule.clone())).chain(options.later.clone());
+        for (allows, rule) in rules {
+            gateway.change(allows, rule).map_err(Error::Reported)?;
+        }
         let listen = |it: &Publication| {
             Ok((TcpListener::bind(it.host).cannot(format_args!("listen on {}", it.host))?, it.port))
         };
-        let published = publish.iter().map(listen).collect::<Result<_>>()?;
+        let published = options.publish.iter().map(listen).collect::<Result<_>>()?;
         let control = by_short_path(&scratch.join(SOCKET), |path| UnixListener::bind(path));
         let control = control.cannot(format_args!("listen in {scratch:?}"))?;
         Ok(Self { gateway, control, published, later: Arc::default() })
@@ -81,7 +76,10 @@ impl Network {
                 let rule = text.parse().map_err(|error: BadRule| error.to_string());
                 let changed = rule.and_then(|rule| gateway.change(allows, rule));
                 if changed.is_ok() {
-                    later.lock().unwrap_or_else(PoisonError::into_inner).push((allows, text));
+                    later
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .push(LaterRule { allows, rule: text });
                 }
                 let _ = client.send(&changed);
             }
@@ -96,10 +94,7 @@ impl Network {
             Connection { protocol, to: it.to, allowed: it.allowed, count: it.count }
         });
         record.connections = connections.collect();
-        for (allows, rule) in self.later.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
-            let run = &mut record.run;
-            if allows { &mut run.allowed_later } else { &mut run.denied_later }.push(rule);
-        }
+        record.run.later.append(&mut self.later.lock().unwrap_or_else(PoisonError::into_inner));
     }
 }
 

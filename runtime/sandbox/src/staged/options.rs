@@ -18,6 +18,8 @@ pub struct SandboxOptions {
     /// The stage's own, or else the working directory.
     pub workspace: Option<PathBuf>,
     pub allow: Vec<Rule>,
+    /// Rules that follow those, and whether each allows.
+    pub later: Vec<(bool, Rule)>,
     pub isolation: Isolation,
     pub env: Vec<(String, String)>,
     pub mounts: Vec<ExtraMount>,

@@ -93,11 +93,13 @@ fn options(
         Ok((name.clone(), value.ok_or_else(missing)?))
     };
     let env = run.env.iter().map(variable).collect::<Result<Vec<_>, String>>()?;
+    let later: Vec<_> = run.later.iter().map(|it| it.rule.clone()).collect();
     Ok(SandboxOptions {
         name: Some(name.clone()),
         image: run.image.clone(),
         workspace: Some(workspace.into()),
-        allow: parse(&[&run.allow[..], &run.allowed_later].concat())?,
+        allow: parse(&run.allow)?,
+        later: run.later.iter().map(|it| it.allows).zip(parse(&later)?).collect(),
         isolation: run.isolation,
         mounts: parse(&run.mounts)?,
         publish: parse(&run.publish)?,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use pvisor_workspace::Stage;
-use pvisor_workspace::record::{self, Confinement, Isolation, Record, Resources, Run};
+use pvisor_workspace::record::{self, Confinement, Isolation, LaterRule, Record, Resources, Run};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::foreground::{self, Foreground};
@@ -55,8 +55,12 @@ pub fn new_record(stage: &Stage, options: &SandboxOptions) -> Record {
         mounts: texts(&options.mounts),
         publish: texts(&options.publish),
         allow: texts(&options.allow),
-        allowed_later: Vec::new(),
-        denied_later: Vec::new(),
+        later: Vec::from_iter(
+            options
+                .later
+                .iter()
+                .map(|(allows, rule)| LaterRule { allows: *allows, rule: rule.to_string() }),
+        ),
         exit_status: None,
     };
     Record {
@@ -83,8 +87,9 @@ impl Session<'_> {
         let image = options.image.as_ref().map(|name| Keeper::mount(&base, name, mounter));
         let (_keeper, image) = image.transpose()?.unzip();
         let tree = Tree::build(&base, stage, user, options)?;
+        user.furnish(&stage.home());
         log::phase("staged");
-        let mut network = Network::new(stage.name(), &scratch, &options.allow, &options.publish)?;
+        let mut network = Network::new(stage.name(), &scratch, options)?;
         log::phase("network-made");
 
         let env = self.environment(image.as_ref().map(|image| &image.env[..]));

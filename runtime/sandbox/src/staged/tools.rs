@@ -1,5 +1,6 @@
 //! Which of the host's files make up its tools. All else stays out, since any file may be a key.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -15,11 +16,14 @@ const SETTINGS: &str = "alternatives bash.bashrc ca-certificates crypto-policies
 const CERTIFICATES: &str = "/etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/pki/ca-trust \
     /etc/pki/tls/certs /etc/pki/tls/cert.pem /etc/pki/tls/openssl.cnf";
 
-/// Where installers put programs in a home. None of these is where they keep a login.
+/// Where installers put programs in a home.
 const IN_HOME: &str = ".asdf .bun/bin .bun/install/global .cargo/bin .deno/bin .local/bin .local/lib \
     .local/share/claude/versions .local/share/fnm .local/share/mise .local/share/pipx .local/pipx \
     .local/share/pnpm .local/share/uv/python .local/share/uv/tools .npm-global .nvm .pyenv .rbenv \
     .rustup .sdkman/candidates .volta anaconda3 go/bin miniconda3 miniforge3";
+
+/// Settings that a tool keeps among its programs, and that can hold a token.
+const LOGINS: [&str; 4] = ["etc/npmrc", "local/etc/npmrc", ".condarc", "pip.conf"];
 
 /// Each names the directory of a tool, and is passed on.
 const ROOTS: [&str; 8] = [
@@ -66,9 +70,13 @@ pub fn find(home: &Path, workspace: &Path, private: &[&Path]) -> Vec<Tool> {
         let prefix = dir.parent().filter(|prefix| dir.ends_with("bin") && *prefix != home);
         let beside = ["lib", "lib64", "libexec", "pyvenv.cfg"];
         others.extend(prefix.into_iter().flat_map(|prefix| beside.map(|name| prefix.join(name))));
+        if dir.starts_with(home) && !dir.starts_with(workspace) {
+            others.extend(linked_programs(&dir));
+        }
         others.push(dir);
     }
-    others.retain(|path| path.is_absolute() && path.exists());
+    // Where a link in the workspace leads is not the user's choice.
+    others.retain(|path| path.is_absolute() && !path.starts_with(workspace) && path.exists());
     let real: Vec<_> = others.iter().flat_map(fs::canonicalize).collect();
     others.extend(real);
     others.sort();
@@ -87,4 +95,27 @@ pub fn find(home: &Path, workspace: &Path, private: &[&Path]) -> Vec<Tool> {
         }
     }
     tools
+}
+
+fn linked_programs(dir: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).filter_map(
+        |link| {
+            let target = link.path().with_file_name(fs::read_link(link.path()).ok()?);
+            let status =
+                fs::metadata(&target).ok().filter(|it| it.is_file() && it.mode() & 0o100 != 0);
+            status.and(Some(fs::canonicalize(target.parent()?).ok()?.join(target.file_name()?)))
+        },
+    )
+}
+
+/// The files among the tools that have to be hidden.
+pub fn logins(tools: &[Tool]) -> Vec<PathBuf> {
+    let dirs = tools.iter().filter(|it| !it.is_system || it.path == Path::new("/usr"));
+    let mut prefixes: Vec<_> = dirs.map(|tool| tool.path.clone()).collect();
+    let versions =
+        prefixes.iter().flat_map(|dir| fs::read_dir(dir.join("versions/node"))).flatten();
+    prefixes.extend(versions.flatten().map(|entry| entry.path()).collect::<Vec<_>>());
+    let files = prefixes.iter().flat_map(|prefix| LOGINS.map(|file| prefix.join(file)));
+    files.filter(|file| fs::symlink_metadata(file).is_ok_and(|it| it.is_file())).collect()
 }

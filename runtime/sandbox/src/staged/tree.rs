@@ -12,6 +12,7 @@ use pvisor_workspace::record::Isolation;
 use rustix::fs::CWD;
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
+use super::tools::Tool;
 use super::user::{HOST_NAME, User};
 use super::{SandboxOptions, tools};
 use crate::error::Context;
@@ -28,6 +29,9 @@ pub struct Tree {
     /// What is mounted over the tools or the image, parents first.
     pub places: Vec<Place>,
     pub is_image: bool,
+    root: Root,
+    /// What had to be made in the workspace to mount on, parents first.
+    mount_points: Vec<PathBuf>,
 }
 
 pub struct Place {
@@ -99,21 +103,9 @@ impl Tree {
         let mut layers = Vec::new();
         if !is_image {
             files.extend(user.files());
-            for tool in tools::find(&user.home, stage.workspace(), &[&scratch]) {
-                let link = fs::read_link(&tool.path)
-                    .ok()
-                    .filter(|_| tool.path.parent() == Some("/".as_ref()));
-                // A VM's file server opens no socket of a root file system.
-                let is_safe = tool.is_system || options.isolation == Isolation::Vm;
-                match link.filter(|link| link.strip_prefix("/").unwrap_or(link).starts_with("usr"))
-                {
-                    Some(link) => {
-                        symlink(link, within(&path, &tool.path)).cannot("make a symlink")?
-                    }
-                    None if is_safe => layers.push((tool.path.clone(), read_only(tool.path))),
-                    None => layers.push((tool.path.clone(), Source::Screened(tool.path))),
-                }
-            }
+            let tools = tools::find(&user.home, stage.workspace(), &[&scratch]);
+            layers =
+                lay_tools(base, tools, options.isolation).cannot("lay out the host's tools")?;
         }
         for (name, text) in files {
             let file = base.0.join("etc").join(name);
@@ -136,11 +128,16 @@ impl Tree {
         }
 
         layers.sort_by_key(|(path, _)| path.components().count());
+        let mut tree = Self { path, places, is_image, root, mount_points: Vec::new() };
+        let Self { root, places, mount_points, .. } = &mut tree;
         for (path, source) in layers {
-            source.mount(&root, &path, base, stage)?;
+            let inside = path.ancestors().take_while(|it| it.starts_with(stage.workspace()));
+            let absent = inside.take_while(|it| *it != stage.workspace() && root.find(it).is_err());
+            mount_points.extend(Vec::from_iter(absent.map(Path::to_owned)).into_iter().rev());
+            source.mount(root, &path, base, stage)?;
         }
         // The guest of an earlier run has had a say in where these paths lead.
-        for place in &mut places {
+        for place in places.iter_mut() {
             let found =
                 root.find(&place.path).cannot(format_args!("find {:?} again", place.path))?;
             place.path = found.path;
@@ -150,11 +147,26 @@ impl Tree {
             sys::set_mount_attributes(root.dir.as_fd(), false, libc::MOUNT_ATTR_RDONLY, 0)
                 .cannot("make the sandbox's root read-only")?;
         }
-        Ok(Self { path, places, is_image })
+        Ok(tree)
     }
 
     pub fn on_host(&self, path: &Path) -> PathBuf {
         within(&self.path, path)
+    }
+}
+
+/// A mount point is no change of the sandbox's.
+impl Drop for Tree {
+    fn drop(&mut self) {
+        for path in self.mount_points.iter().rev() {
+            let Ok(Target { path, .. }) = self.root.find(path) else { continue };
+            let path = self.on_host(&path);
+            let _ = mount::unmount(&path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+            match fs::symlink_metadata(&path) {
+                Ok(status) if status.is_file() && status.len() == 0 => drop(fs::remove_file(path)),
+                _ => drop(fs::remove_dir(path)),
+            }
+        }
     }
 }
 
@@ -186,6 +198,28 @@ fn lay_root(base: &Base, scratch: &Path, is_image: bool) -> io::Result<Root> {
         }
     }
     Ok(root)
+}
+
+fn lay_tools(
+    base: &Base,
+    tools: Vec<Tool>,
+    isolation: Isolation,
+) -> io::Result<Vec<(PathBuf, Source)>> {
+    let blank = base.0.join("blank");
+    File::create(&blank)?;
+    let mut layers =
+        Vec::from_iter(tools::logins(&tools).into_iter().map(|it| (it, read_only(blank.clone()))));
+    for Tool { path, is_system } in tools {
+        let link = fs::read_link(&path).ok().filter(|_| path.parent() == Some("/".as_ref()));
+        // A VM's file server opens no socket of a root file system.
+        let is_safe = is_system || isolation == Isolation::Vm || !path.is_dir();
+        match link.filter(|link| link.strip_prefix("/").unwrap_or(link).starts_with("usr")) {
+            Some(link) => symlink(link, within(&base.0.join("root"), &path))?,
+            None if is_safe => layers.push((path.clone(), read_only(path))),
+            None => layers.push((path.clone(), Source::Screened(path))),
+        }
+    }
+    Ok(layers)
 }
 
 impl Source {

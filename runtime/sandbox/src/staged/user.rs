@@ -1,6 +1,7 @@
 //! Who the sandbox runs for, and the few files and variables that say so inside.
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use rustix::fs::Mode;
@@ -63,12 +64,14 @@ impl User {
         );
         let group = format!("root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n");
         let switch = "passwd: files\ngroup: files\nhosts: files dns\n".into();
-        vec![
-            ("passwd", passwd),
-            ("group", group),
-            ("nsswitch.conf", switch),
-            ("gitconfig", self.author()),
-        ]
+        vec![("passwd", passwd), ("group", group), ("nsswitch.conf", switch)]
+    }
+
+    /// The sandbox's own changes stay. Without this, git would only ask who the user is.
+    pub fn furnish(&self, home: &Path) {
+        if let Ok(mut file) = fs::File::create_new(home.join(".gitconfig")) {
+            let _ = file.write_all(self.author().as_bytes());
+        }
     }
 
     /// Only the name and the address of the user's git settings, whose rest may hold tokens.

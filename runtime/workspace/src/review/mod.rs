@@ -1,11 +1,12 @@
 //! Showing changes. Nothing that a guest wrote reaches the output unescaped, in any form.
 
 mod binary;
+mod groups;
 mod patch;
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use self::groups::{Group, Groups};
 use crate::{Change, Changes, Name, Stage, Status, Version};
 
 const RED: &str = "31";
@@ -21,30 +22,42 @@ pub struct Review<'a> {
     pub is_coloured: bool,
 }
 
+fn mark(status: Status) -> (char, &'static str) {
+    match status {
+        Status::Added => ('A', GREEN),
+        Status::Modified => ('M', ""),
+        Status::Deleted => ('D', RED),
+        Status::Renamed => ('R', CYAN),
+    }
+}
+
 impl Review<'_> {
-    /// A line for each change, but one in all for the data of each git repository.
-    pub fn list(&mut self) -> io::Result<()> {
-        let mut repositories: BTreeMap<Name, usize> = BTreeMap::new();
-        for change in self.changes.listed() {
-            match change.path.git_dir() {
-                Some(git) if change.hazard.is_none() && !change.conflict => {
-                    *repositories.entry(git).or_default() += 1;
-                }
-                _ => self.entry(change)?,
-            }
+    /// With `folds_dirs`, a large directory that came or went whole is one line.
+    pub fn list(&mut self, folds_dirs: bool) -> io::Result<()> {
+        let Groups { singles, groups } = Groups::of(self.changes, folds_dirs);
+        singles.into_iter().try_for_each(|change| self.entry(change))?;
+        groups.iter().try_for_each(|(dir, group)| self.group("", dir, group))
+    }
+
+    fn group(&mut self, margin: &str, dir: &Name, group: &Group) -> io::Result<()> {
+        let status = self.changes.0.get(dir).map_or(Status::Modified, |change| change.status);
+        let ((letter, colour), is_git) = (mark(status), dir.git_dir().is_some());
+        let counts = [(group.written, "written"), (group.deleted, "deleted")].into_iter();
+        let counts: Vec<_> =
+            counts.filter(|(n, _)| *n > 0).map(|(n, how)| format!("{n} {how}")).collect();
+        let (what, counts) = (if is_git { "git's own data" } else { "files" }, counts.join(", "));
+        self.line(colour, format_args!("{margin}{letter}  {dir}/  ({what}: {counts})"))?;
+        if is_git && status == Status::Deleted {
+            self.line(
+                YELLOW,
+                format_args!("{margin}   ! this deletes the repository, with its history"),
+            )?;
         }
-        repositories.iter().try_for_each(|(git, count)| {
-            self.line("", format_args!("M  {git}/  (git's own data; files: {count})"))
-        })
+        Ok(())
     }
 
     fn entry(&mut self, change: &Change) -> io::Result<()> {
-        let (letter, colour) = match change.status {
-            Status::Added => ('A', GREEN),
-            Status::Modified => ('M', ""),
-            Status::Deleted => ('D', RED),
-            Status::Renamed => ('R', CYAN),
-        };
+        let (letter, colour) = mark(change.status);
         let from = change.partner.as_ref().map(|from| format!("{from} -> ")).unwrap_or_default();
         let detail = self.detail(change).map(|text| format!("  ({text})")).unwrap_or_default();
         self.line(colour, format_args!("{letter}  {from}{}{detail}", change.path))?;

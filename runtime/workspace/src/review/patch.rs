@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, ChangeTag, capture_diff_slices_deadline, group_diff_ops};
 
-use super::{BOLD, CYAN, GREEN, RED, Review, binary};
+use super::{BOLD, CYAN, GREEN, Groups, RED, Review, binary};
 use crate::name::is_deceptive;
 use crate::tree::Tree;
 use crate::{Change, Context, Name, Result, Version, escape};
@@ -18,7 +18,7 @@ const CONTEXT: usize = 3;
 /// A file or a link, as git sees it.
 struct Blob {
     mode: u32,
-    /// Absent if it is too large.
+    /// Absent if it is too large, or closed to us.
     bytes: Option<Vec<u8>>,
 }
 
@@ -29,12 +29,18 @@ impl Blob {
                 Some(Self { mode: 0o120000, bytes: Some(target.0.clone()) })
             }
             Version::File { mode, .. } => {
-                let ((file, size), mut bytes) = (tree.file(name)?, Vec::new());
-                if size <= LARGEST {
-                    file.take(size).read_to_end(&mut bytes)?;
-                }
+                let read = match tree.file(name) {
+                    Ok((file, size @ ..=LARGEST)) => {
+                        let mut bytes = Vec::new();
+                        file.take(size).read_to_end(&mut bytes).map(|_| Some(bytes))?
+                    }
+                    Err(error) if error.kind() != io::ErrorKind::PermissionDenied => {
+                        return Err(error);
+                    }
+                    _ => None,
+                };
                 let mode = if mode & 0o100 == 0 { 0o100644 } else { 0o100755 };
-                Some(Self { mode, bytes: (size <= LARGEST).then_some(bytes) })
+                Some(Self { mode, bytes: read })
             }
             _ => None,
         })
@@ -59,21 +65,30 @@ fn label(side: &str, name: &Name, blob: Option<&Blob>) -> String {
 impl Review<'_> {
     pub fn patch(&mut self) -> Result<()> {
         let (host, upper) = self.stage.trees()?;
-        for change in self.changes.listed() {
-            if change.path.git_dir().is_some() && change.hazard.is_none() {
-                continue;
-            }
+        let (Groups { singles, groups }, prefix) = (Groups::of(self.changes, false), self.prefix());
+        for (dir, group) in &groups {
+            self.group("# ", dir, group).cannot("write the patch")?;
+        }
+        for change in singles {
             let origin = Self::origin(self.changes, change);
             let read = Blob::read(&host, &origin.path, &origin.before)
                 .and_then(|old| Ok((old, Blob::read(&upper, &change.path, &change.after)?)));
             let (old, new) = read.cannot(format_args!("read {}", change.path))?;
-            self.change(change, old.as_ref(), new.as_ref()).cannot("write the patch")?;
+            self.change(&prefix, change, old.as_ref(), new.as_ref()).cannot("write the patch")?;
         }
         Ok(())
     }
 
+    /// Git takes a patch's paths from the top of the repository, and passes over those that lead elsewhere.
+    fn prefix(&self) -> Name {
+        let workspace = self.stage.workspace();
+        let top = workspace.ancestors().find(|dir| dir.join(".git").exists()).unwrap_or(workspace);
+        Name(workspace.strip_prefix(top).unwrap_or(top).as_os_str().as_encoded_bytes().into())
+    }
+
     fn change(
         &mut self,
+        prefix: &Name,
         change: &Change,
         old: Option<&Blob>,
         new: Option<&Blob>,
@@ -83,12 +98,14 @@ impl Review<'_> {
         });
         let obstacle = if change.path.git_dir().is_some() {
             Some("git applies nothing to its own directory")
+        } else if change.conflict {
+            Some("it would undo the host's change")
         } else if old.or(new).is_none() || (is_same && change.partner.is_none()) {
             Some("git has no way to say that")
         } else if old.into_iter().chain(new).any(|blob| blob.bytes.is_none())
             && change.partner.is_none()
         {
-            Some("it is over 64 MiB")
+            Some("it is over 64 MiB, or cannot be read")
         } else {
             None
         };
@@ -98,29 +115,38 @@ impl Review<'_> {
             self.warnings("# ", change)?;
         }
         if let Some(obstacle) = obstacle {
-            self.line("", format_args!("# Only `pvisor apply` takes this: {obstacle}."))?;
+            self.line("", format_args!("# This is no part of the patch: {obstacle}."))?;
             return self.preview(old, new);
         }
         match (old, new) {
             (Some(old), Some(new)) if old.mode >> 12 != new.mode >> 12 => {
-                self.file(change, Some(old), None)?;
-                self.file(change, None, Some(new))
+                self.file(prefix, change, Some(old), None)?;
+                self.file(prefix, change, None, Some(new))
             }
-            _ => self.file(change, old, new),
+            _ => self.file(prefix, change, old, new),
         }
     }
 
     /// The difference as comments, unless it is of binary files.
     fn preview(&mut self, old: Option<&Blob>, new: Option<&Blob>) -> io::Result<()> {
         let [old, new] = [old, new].map(|it| it.map_or(Some(&[][..]), |it| it.bytes.as_deref()));
-        match old.zip(new).filter(|(old, new)| !old.contains(&0) && !new.contains(&0)) {
+        // A NUL or two must not hide what has become of a script.
+        let is_text = |bytes: &[u8]| !bytes[..bytes.len().min(64)].contains(&0);
+        match old.zip(new).filter(|(old, new)| is_text(old) && is_text(new)) {
             Some((old, new)) => self.hunks(old, new, true),
             None => Ok(()),
         }
     }
 
-    fn file(&mut self, change: &Change, old: Option<&Blob>, new: Option<&Blob>) -> io::Result<()> {
-        let (from, to) = (change.partner.as_ref().unwrap_or(&change.path), &change.path);
+    fn file(
+        &mut self,
+        prefix: &Name,
+        change: &Change,
+        old: Option<&Blob>,
+        new: Option<&Blob>,
+    ) -> io::Result<()> {
+        let names = [change.partner.as_ref().unwrap_or(&change.path), &change.path];
+        let [from, to] = &names.map(|name| prefix.join(&name.0));
         let [before, after] = [old, new].map(|blob| blob.and_then(|blob| blob.bytes.as_deref()));
         let (old_bytes, new_bytes) = (before.unwrap_or_default(), after.unwrap_or_default());
         let is_text = is_harmless(old_bytes) && is_harmless(new_bytes);

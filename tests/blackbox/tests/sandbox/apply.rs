@@ -13,7 +13,7 @@ fn chosen_paths_are_taken_and_the_rest_stays_staged() {
         .prints("applied 2 changes\n1\n0\nf");
     project.sh("echo 2 >a; pvisor review $S; sb 'cat a ab'").prints("M  ab\nA  d/e/g\n2\n1");
     project.sh("pvisor apply $S a").fails(1, &["no change at a"]);
-    project.sh("pvisor apply $S ../project/ab").fails(1, &["is not in"]);
+    project.sh("pvisor apply $S ../home/ab").fails(1, &["is not in"]);
 }
 
 #[test]
@@ -45,6 +45,36 @@ fn what_the_host_adds_to_a_deleted_directory_is_never_deleted() {
     );
     project.sh("pvisor apply $S").fails(1, &["changed e meanwhile"]);
     project.sh("pvisor apply --skip-conflicts $S >/dev/null; ls d e").prints("d:\nnew\n\ne:\nnew");
+}
+
+#[test]
+fn a_directory_that_the_host_swaps_is_a_conflict_and_its_own_work_beside_a_move_is_none() {
+    let project = Project::new(
+        "process",
+        "mkdir d other e; echo 0 | tee old d/a e/a >/dev/null; echo other >other/a",
+    );
+    project
+        .sh("{ await 'grep up ../out'; mv d kept; mv other d; touch swap; rm swap; chmod 700 e; } |
+            sb 'mv old new; echo 1 >>new; echo 1 >>d/a; touch e/b; echo up; cat' >../out")
+        .ok();
+    project
+        .sh("pvisor apply --skip-conflicts $S; cat new d/a; stat -c %a e")
+        .prints("applied 3 changes\n0\n1\nother\n700");
+}
+
+#[test]
+fn what_the_host_undoes_can_be_applied_again_in_its_order_of_time() {
+    let project =
+        Project::new("process", "mkdir d; echo 0 >d/a; sb 'echo 1 >z; sleep 0.1; echo 1 >d/a'");
+    project
+        .sh("pvisor apply $S; echo 0 >d/a; rm z; pvisor review $S")
+        .prints("applied 2 changes\nM  d/a\nA  z");
+    project
+        .sh("(cd d; pvisor review $S .); pvisor apply $S; [ d/a -nt z ]")
+        .prints("M  d/a\napplied 2 changes");
+    for verb in ["apply", "drop"] {
+        project.sh(&format!("pvisor {verb} ${{S%?}}")).fails(1, &["no stage"]);
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ peer.py free-port
 peer.py PROBE,HOST,PORT...          print how each probe went; `wait` waits for a line of input
 """
 
+import contextlib
 import os
 import socket
 import struct
@@ -32,7 +33,7 @@ def answer_all(server, answer):
 
 
 def echo(connection):
-    with connection:
+    with connection, contextlib.suppress(ConnectionError):
         while data := connection.recv(65536):
             connection.sendall(data)
 

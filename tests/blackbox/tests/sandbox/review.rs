@@ -46,6 +46,26 @@ fn git_applies_the_patch_and_the_rest_is_in_its_comments() {
 }
 
 #[test]
+fn one_line_stands_for_many_but_hides_no_loss() {
+    let project =
+        Project::new("process", "git init -q; git commit -qm 1 --allow-empty; git pack-refs --all; git branch wip");
+    project.sh("sb 'rm .git/{refs,logs/refs}/heads/wip; touch .git/index.lock; mkdir many; touch many/{{1..101},.envrc}'; pvisor review $S | grep -v '!'").prints(
+        "D  .git/refs/heads/wip\nA  many/.envrc\nM  .git/  (git's own data: 1 deleted)\nA  many/  (files: 101 written)",
+    );
+    project.sh("pvisor review $S many | grep -c ^A").prints("102");
+    project.sh("sb 'rm -rf .git'; for how in '' -p; do pvisor review $how $S; done | grep -c 'deletes the repository'").prints("2");
+}
+
+#[test]
+fn a_patch_applies_below_the_top_of_a_repository_and_undoes_nothing_of_the_hosts() {
+    let project = Project::new(
+        "process",
+        "git init -q; mkdir d; cd d; echo 0 | tee a b >/dev/null; sb 'echo 1 | tee a b'",
+    );
+    project.sh("cd d; echo host >b; pvisor review -p $S | git apply; cat a b").prints("1\nhost");
+}
+
+#[test]
 fn escape_sequences_and_odd_names_are_text_in_every_output() {
     let project = Project::new(
         "process",

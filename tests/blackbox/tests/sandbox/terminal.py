@@ -31,7 +31,7 @@ def press(keys, answer):
 
 with open("job.py", "w") as script:
     script.write("""import os, signal, sys
-def size(*_): print("size", *os.get_terminal_size(), flush=True)
+def size(*_): os.write(1, b"size %d %d\\n" % os.get_terminal_size())
 signal.signal(signal.SIGWINCH, size)
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 print("ttys", *map(os.isatty, range(3)), flush=True)

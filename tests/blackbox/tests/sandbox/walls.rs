@@ -7,10 +7,10 @@ with_each_isolation!(tools_are_in_and_keys_are_out_unless_named);
 fn tools_are_in_and_keys_are_out_unless_named(isolation: &'static str) {
     let project = Project::new(
         isolation,
-        r#"cd ~; mkdir -p .ssh .cargo/bin .nvm/versions/node/v1/{bin,lib} ../shared ../named
-        for file in .ssh/id .cargo/credentials.toml .npmrc ../beside ../named/key; do echo secret >$file; done
+        r#"cd ~; mkdir -p .ssh .cargo/bin .nvm/versions/node/v1/{bin,lib,etc} elsewhere ../shared ../named
+        for file in .ssh/id .cargo/credentials.toml .npmrc .nvm/versions/node/v1/etc/npmrc ../beside ../named/key; do echo secret >$file; done
         echo 'echo from nvm' >.nvm/versions/node/v1/lib/tool; chmod +x .nvm/versions/node/v1/lib/tool
-        ln -s ../lib/tool .nvm/versions/node/v1/bin"#,
+        cp .nvm/versions/node/v1/lib/tool elsewhere/linked; ln -s ../lib/tool ~/elsewhere/linked .nvm/versions/node/v1/bin"#,
     );
     let _sockets = project.spawn(
         r#"exec python3 -c "
@@ -21,19 +21,19 @@ signal.pause()""#,
     project.eventually("ls .. | grep sock", "named.sock");
     let out = project.sh(
         r#"export PATH=~/.nvm/versions/node/v1/bin:$PATH:$HOME TOKEN=secret NAMED=given
-        sb --env NAMED --env T --env S --mount ../shared:/shared --mount ../named:/named:ro --mount ../named.sock:/n.sock '
-            tool; echo $NAMED; cat /named/key; echo through >/shared/file
-            for file in ~/.ssh/id ~/.cargo/credentials.toml ~/.npmrc ~/.gitconfig $T/beside $T/stages /etc/shadow; do
+        sb --env NAMED --env T --env S --mount ../shared:/shared --mount ../named:/named:ro --mount ../named.sock:/n.sock --mount ../named/key:$PWD/new/key '
+            tool; linked; cat ~/.nvm/versions/node/v1/etc/npmrc; echo $NAMED; cat /named/key; echo through >/shared/file
+            for file in ~/.ssh/id ~/.cargo/credentials.toml ~/.npmrc $T/beside $T/stages /etc/shadow; do
                 [ ! -e $file ] || echo sees $file
             done
             for file in /usr/new /etc/new /new ~/.nvm/new /named/new; do ! touch $file 2>/dev/null || echo writes $file; done
-            ! grep -sla "TOKEN[=]\|extra[H]eader" /proc/[0-9]*/environ /etc/gitconfig
+            ! grep -sla "TOKEN[=]\|extra[H]eader" /proc/[0-9]*/environ ~/.gitconfig
             python3 -c "
 import socket, sys
 print(*(socket.socket(socket.AF_UNIX).connect_ex(path.replace(chr(64), chr(0))) == 0 for path in sys.argv[1:]))" s ~/.nvm/s @$S /n.sock'
-        cat ../shared/file"#,
+        cat ../shared/file; pvisor review $S"#,
     );
-    out.prints("from nvm\ngiven\nsecret\nFalse False False True\nthrough");
+    out.prints("from nvm\nfrom nvm\ngiven\nsecret\nFalse False False True\nthrough");
 }
 
 #[test]

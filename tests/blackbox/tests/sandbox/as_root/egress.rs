@@ -87,8 +87,8 @@ fn nothing_leaves_unless_allowed_and_the_policy_changes_live(isolation: &'static
         "pvisor sandbox --isolation $I --name $S --allow {}",
         RULES.replace(' ', " --allow ")
     ));
-    let told = r#"jq -c '[.denied_later, (.connections[] | select(.to == "192.0.2.17:7") | [.protocol, .allowed, .count])]' ../stages/records/*"#;
-    world.project.sh(told).prints(r#"[["one.test"],["tcp",true,1]]"#);
+    let told = r#"jq -c '[.later[0], (.connections[] | select(.to == "192.0.2.17:7") | [.protocol, .allowed, .count])]' ../stages/records/*"#;
+    world.project.sh(told).prints(r#"[{"allows":false,"rule":"one.test"},["tcp",true,1]]"#);
 }
 
 #[test]
