@@ -20,7 +20,7 @@ use crate::workload::{self, Workload};
 const METRICS: [&str; 2] = ["a request, one connection", "a request, new connections"];
 
 const fn nearly_as_fast(metric: &'static str) -> Target {
-    Target { metric, versus: Versus::Peer("no policy"), bound: Bound::AtMost(1.5) }
+    Target { metric, versus: Versus::Peer("no-policy"), bound: Bound::AtMost(1.5) }
 }
 
 pub const BENCHMARK: Benchmark = Benchmark {
@@ -44,9 +44,9 @@ fn peers<'a>(host: &'a Host) -> Vec<Peer<'a>> {
     };
     vec![
         peer(SUBJECT, |host, from| in_container(host, from, true)),
-        peer("no policy", |host, from| in_container(host, from, false)),
-        peer("sandbox, vm", |host, from| in_sandbox(host, from, "vm")),
-        peer("sandbox, process", |host, from| in_sandbox(host, from, "process")),
+        peer("no-policy", |host, from| in_container(host, from, false)),
+        peer("sandbox-vm", |host, from| in_sandbox(host, from, "vm")),
+        peer("sandbox-process", |host, from| in_sandbox(host, from, "process")),
         peer("native", |_, from| {
             from.enter(|| {
                 output_of(as_workload(&mut Command::new("bash"), &std::env::current_exe()?))

@@ -24,7 +24,7 @@ pub const REVIEW: Benchmark = Benchmark {
     rounds: 15,
     targets: &[
         Target { metric: CYCLE, versus: Versus::Peer("worktree"), bound: Bound::AtMost(0.3) },
-        Target { metric: CYCLE, versus: Versus::Peer("100,000 files"), bound: Bound::AtLeast(0.8) },
+        Target { metric: CYCLE, versus: Versus::Peer("tenfold"), bound: Bound::AtLeast(0.8) },
     ],
     peers: review_peers,
 };
@@ -50,7 +50,7 @@ fn review_peers<'a>(host: &'a Host) -> Vec<Peer<'a>> {
     let worktree = |dir: &TempDir| cycle(host, dir.path(), with_worktree);
     vec![
         staged(SUBJECT, 10_000, "process"),
-        staged("100,000 files", 100_000, "process"),
+        staged("tenfold", 100_000, "process"),
         staged("vm", 10_000, "vm"),
         Peer::with_fixture("worktree", || repository(host, 10_000), worktree),
     ]

@@ -47,8 +47,10 @@ fn git_applies_the_patch_and_the_rest_is_in_its_comments() {
 
 #[test]
 fn one_line_stands_for_many_but_hides_no_loss() {
-    let project =
-        Project::new("process", "git init -q; git commit -qm 1 --allow-empty; git pack-refs --all; git branch wip");
+    let project = Project::new(
+        "process",
+        "git init -q; git commit -qm 1 --allow-empty; git pack-refs --all; git branch wip",
+    );
     project.sh("sb 'rm .git/{refs,logs/refs}/heads/wip; touch .git/index.lock; mkdir many; touch many/{{1..101},.envrc}'; pvisor review $S | grep -v '!'").prints(
         "D  .git/refs/heads/wip\nA  many/.envrc\nM  .git/  (git's own data: 1 deleted)\nA  many/  (files: 101 written)",
     );
