@@ -113,6 +113,9 @@ impl Tree {
             layers.push((Path::new("/etc").join(name), read_only(file)));
         }
 
+        layers
+            .retain(|(path, _)| !options.mounts.iter().any(|it| path.starts_with(&it.destination)));
+
         let mut places = Vec::new();
         let mut add = |path: &Path, source, is_read_only, is_shared| {
             layers.push((path.to_owned(), source));

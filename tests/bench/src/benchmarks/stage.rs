@@ -132,7 +132,7 @@ fn repair_peers(host: &Host) -> Vec<Peer<'_>> {
     vec![Peer::new(SUBJECT, || repair(host, true)), Peer::new("native", || repair(host, false))]
 }
 
-/// Both have the tools image's `/usr`, a fresh project and an empty home.
+/// Both have the tools image's `/usr`, a fresh project and a new home.
 fn repair(host: &Host, is_staged: bool) -> Result<Vec<Reading>> {
     let (root, scratch) = (host.stage.cached("root")?, host.scratch_directory()?);
     output_of(
@@ -141,21 +141,18 @@ fn repair(host: &Host, is_staged: bool) -> Result<Vec<Reading>> {
             .args([root.join("work/project"), root.join("bench")])
             .arg(scratch.path()),
     )?;
-    let [project, bench, home] = ["project", "bench", "home"].map(|name| scratch.path().join(name));
-    fs::create_dir(&home)?;
-    let (usr, script) = (root.join("usr"), "\"$0\"/workload run repair \"$PWD\"");
+    let [project, bench] = ["project", "bench"].map(|name| scratch.path().join(name));
+    let (usr, script) = (root.join("usr"), "../bench/workload run repair \"$PWD\"");
     let mut command = if is_staged { host.pvisor.command() } else { Command::new("unshare") };
     if is_staged {
         command.args(["sandbox", "--isolation", "process", "--name", NAME]);
         for (from, to) in [(&usr, Path::new("/usr")), (&bench, &bench)] {
             command.arg(format!("--mount={}:{}:ro", from.display(), to.display()));
         }
-        command.args(["sh", "-c", script]).arg(&bench);
+        command.args(["sh", "-c", script]);
     } else {
-        let binds = "mount -n --bind \"$1\" /usr && mount -n --bind \"$2\" /root";
-        command
-            .args(["--mount", "sh", "-c", &format!("{binds} && {script}")])
-            .args([&bench, &usr, &home]);
+        let binds = "mount -n --bind \"$0\" /usr && mount -n --bind .. /root && cd /root/project";
+        command.args(["--mount", "sh", "-c", &format!("{binds} && {script}")]).arg(&usr);
     }
     host.flush()?;
     let mut started = Instant::now();
