@@ -30,7 +30,9 @@ def note(results):
 
 
 def messages(request):
-    blocks = [b for m in request["messages"] if isinstance(m["content"], list) for b in m["content"]]
+    blocks = [
+        b for m in request["messages"] if isinstance(m["content"], list) for b in m["content"]
+    ]
     results = [block["content"] for block in blocks if block["type"] == "tool_result"]
     note(results)
     has_shell = any(tool["name"] == "Bash" for tool in request.get("tools", []))
