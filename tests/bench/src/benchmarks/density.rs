@@ -85,13 +85,16 @@ fn measure(host: &Host, arm: Arm) -> Result<Vec<Reading>> {
             finished.push((agent, sandbox));
         }
     }
-    let mut count = 0;
-    for (agent, _) in &mut finished {
-        count += u32::from(cgroup.unless_killed(agent.ping())?.is_some());
+    let (mut count, kills) = (0, cgroup.kills()?);
+    for (agent, sandbox) in &mut finished {
+        let answer = agent.ping().and_then(|()| sandbox.offload());
+        count += i64::from(cgroup.unless_killed(answer)?.is_some());
     }
+    // A kill may have hit one that had answered already.
+    let count = count.min(finished.len() as i64 - (cgroup.kills()? - kills));
     let used = fs::read_to_string(cgroup.directory.join("memory.current"))?.trim().parse()?;
     Ok(vec![
-        Reading::new(METRIC, count.into(), ""),
+        Reading::new(METRIC, count as f64, ""),
         Reading::new("killed for memory", cgroup.kills()? as f64, ""),
         Reading::size("memory at the end", used),
         Reading::new("given: most tried", most as f64, ""),
