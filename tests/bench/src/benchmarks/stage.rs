@@ -156,8 +156,13 @@ fn repair(host: &Host, is_staged: bool) -> Result<Vec<Reading>> {
     }
     host.flush()?;
     let mut started = Instant::now();
-    let mut run =
-        Process::spawn(command.current_dir(&project).env("HOME", "/root").env("PATH", "/usr/bin"))?;
+    let mut run = Process::spawn(
+        command
+            .current_dir(&project)
+            .env_remove("TMPDIR")
+            .env("HOME", "/root")
+            .env("PATH", "/usr/bin"),
+    )?;
     run.expect_line("begin")?;
     // The sandbox is timed with its start and its end, and the native run without its mounts.
     if !is_staged {
