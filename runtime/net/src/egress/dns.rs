@@ -121,7 +121,8 @@ impl Guard {
             return refusal(reply, RCODE::NameError);
         }
 
-        let known: Vec<_> = self.resolver.hosts.iter().filter(|(own, _)| *own == name).collect();
+        let known: Vec<_> =
+            self.resolver.get()?.hosts.iter().filter(|(own, _)| *own == name).collect();
         if !known.is_empty() {
             let data = known.iter().filter_map(|(_, ip)| match (ip, question.qtype) {
                 (IpAddr::V4(ip), QTYPE::TYPE(TYPE::A)) => Some(RData::A((*ip).into())),
@@ -151,7 +152,10 @@ impl Guard {
         // Libraries try these on their own, and nobody wants to be told to allow them.
         let is_guess =
             |domain: &String| name.strip_suffix(domain).is_some_and(|it| it.contains('.'));
-        if allowed || !(name.ends_with(".arpa") || self.resolver.search.iter().any(is_guess)) {
+        if allowed
+            || !(name.ends_with(".arpa")
+                || self.resolver.get().is_some_and(|it| it.search.iter().any(is_guess)))
+        {
             self.note(Protocol::Dns, name.into(), allowed);
         }
         allowed
@@ -170,7 +174,7 @@ impl Guard {
             false,
         ));
         let query = query.build_bytes_vec().ok()?;
-        let answer = self.resolver.servers.iter().find_map(|&server| {
+        let answer = self.resolver.get()?.servers.iter().find_map(|&server| {
             let answer = exchange(SocketAddr::new(server, PORT), &query, by_tcp).ok();
             answer.filter(|answer| answer.len() >= HEADER && answer.starts_with(&id))
         })?;
@@ -227,7 +231,9 @@ mod tests {
 
     fn guard() -> Arc<Guard> {
         let resolver = Resolver::parse("", "192.0.2.1 a.test # ours\n192.0.2.2 b.test\n");
-        Guard::new(&["a.test".parse().unwrap()], resolver, |_| {}).unwrap()
+        let guard = Guard::new(&["a.test".parse().unwrap()], |_| {}).unwrap();
+        guard.use_resolver(resolver);
+        guard
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use pvisor_protocol::net::socket::canonical;
 use rustix::net::{Shutdown, sockopt};
@@ -45,7 +45,7 @@ pub struct Tally {
 
 pub struct Guard {
     state: Mutex<State>,
-    resolver: Resolver,
+    resolver: OnceLock<Resolver>,
     queries: AtomicUsize,
     /// Hears once of each destination that is refused, as the rule that would allow it.
     tell: Box<dyn Fn(&str) + Send + Sync>,
@@ -104,14 +104,22 @@ impl State {
 impl Guard {
     pub fn new(
         allowed: &[Rule],
-        resolver: Resolver,
         tell: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<Arc<Self>, String> {
         let mut state = State::default();
         allowed.iter().try_for_each(|rule| state.policy.add(true, rule.clone()))?;
-        resolver.hosts.iter().for_each(|(name, ip)| _ = state.add_name(*ip, name));
+        let resolver = OnceLock::new();
         let (state, queries) = (Mutex::new(state), AtomicUsize::new(0));
         Ok(Arc::new(Self { state, resolver, queries, tell: Box::new(tell) }))
+    }
+
+    /// Until then no name resolves. Only the first counts.
+    pub fn use_resolver(&self, resolver: Resolver) {
+        self.resolver.get_or_init(|| {
+            let mut state = lock(&self.state);
+            resolver.hosts.iter().for_each(|(name, ip)| _ = state.add_name(*ip, name));
+            resolver
+        });
     }
 
     /// Also ends the connections that are no longer allowed.

@@ -111,7 +111,7 @@ impl Runtime {
             stdio.add_lifeline(&mut guest_stdio, lifeline)?;
         }
         let egress = egress::plan(&mut plan, &settings)?;
-        let allow = egress::written(&plan, egress.as_ref())?;
+        let allow = egress::written(&plan, egress.as_deref())?;
         let mut process = plan::process::first(&plan.process, guest_stdio)?;
         let (companion, mut guest_name) = (plan.namespaces.companion.as_ref(), random_name()?);
         let (mut restoration, member) = (None, guest_name.clone());
@@ -238,6 +238,9 @@ impl Creation<'_> {
             Open::Container(Box::new(guest::container_plan(plan, groundwork)))
         };
         open_session(&session, &monitor, &request, "start container process")?;
+        if record.allow.is_some() && record.holds_vm {
+            monitor.use_resolver(egress::resolver_files(plan))?;
+        }
         attach_network(plan, record, &monitor)?;
         if plan.joins_sandbox {
             pod::share_oom_score(dir.root(), record)?;

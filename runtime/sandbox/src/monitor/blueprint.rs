@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use pvisor_net::egress::Rule;
 use pvisor_protocol::{PRIVATE_FS, SHARED_FS};
 use pvisor_vmm::Engine;
 
@@ -11,7 +12,6 @@ use super::Shape;
 use super::exports::Exports;
 use super::sleep::store_warning;
 use crate::oci::Resources;
-use crate::plan::egress::Egress;
 use crate::settings::{OffloadSettings, Settings};
 use crate::snapshot::{Checkpoint, Template};
 use crate::{Error, Result, log};
@@ -25,7 +25,7 @@ pub struct Blueprint {
     pub offload: OffloadSettings,
     /// The VM's name in its sharing group.
     pub member: String,
-    pub(super) egress: Option<Egress>,
+    pub(super) egress: Option<Vec<Rule>>,
     pub(super) source: Source,
 }
 
@@ -75,7 +75,7 @@ impl Blueprint {
         Self { engine, kernel, guest_init, shape, boot_timeout, offload, member, egress, source }
     }
 
-    pub fn with_egress(self, egress: Option<Egress>) -> Self {
+    pub fn with_egress(self, egress: Option<Vec<Rule>>) -> Self {
         Self { egress, ..self }
     }
 

@@ -117,6 +117,10 @@ impl Monitor {
         self.ask(&Request::Egress { allows, rule }, &[]).map(drop)
     }
 
+    pub fn use_resolver(&self, files: [String; 2]) -> Result<()> {
+        self.ask(&Request::Resolver(files), &[]).map(drop)
+    }
+
     pub fn release(&self) -> Result<()> {
         self.ask(&Request::Release, &[]).map(drop)
     }

@@ -91,6 +91,8 @@ enum Request {
         allows: bool,
         rule: String,
     },
+    /// Gives the egress policy its `resolv.conf` and `hosts`.
+    Resolver([String; 2]),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use pvisor_net::egress::BadRule;
+use pvisor_net::egress::{BadRule, Resolver};
 use pvisor_net::{Namespace, Network};
 use pvisor_protocol::{Channel, GUEST_PORT};
 use pvisor_vmm::Vm;
@@ -21,6 +21,7 @@ use super::save::{self, Deadline};
 use super::sleep::{Sleeper, store_warning};
 use super::start::{self, Arrival};
 use super::{Blueprint, Condition, Memory, Origin, Reply, Request, Shape, idle, lock};
+use crate::plan::egress;
 use crate::resources::MEMORY_BLOCK;
 use crate::snapshot::Template;
 use crate::{log, process, sys};
@@ -111,7 +112,7 @@ impl Machine {
         let guard = blueprint
             .egress
             .take()
-            .map(|egress| egress.guard(id, |it| log::warn(it)))
+            .map(|rules| egress::guard(&rules, id, |it| log::warn(it)))
             .transpose()?;
         let networks =
             Networks::new(exports.shared.clone(), arrival.origin() == Origin::Checkpoint, guard);
@@ -179,6 +180,11 @@ impl Machine {
                 Ok(Reply::Figures(self.sleeper.last_figures(&self.vm, &container)))
             }
             Request::Offload => self.offload(),
+            Request::Resolver([resolv_conf, hosts]) => {
+                let resolver = || Resolver::parse(&resolv_conf, &hosts);
+                self.networks.guard.iter().for_each(|guard| guard.use_resolver(resolver()));
+                Ok(Reply::Done)
+            }
             Request::Egress { allows, rule } => {
                 let guard = self.networks.guard.as_ref().ok_or("the VM has no egress policy")?;
                 let rule = rule.parse().map_err(|error: BadRule| error.to_string())?;
@@ -245,6 +251,7 @@ impl Machine {
             | Request::Condition
             | Request::LastFigures { .. }
             | Request::Egress { .. }
+            | Request::Resolver(_)
             | Request::Offload => {
                 unreachable!("`answer` takes these")
             }

@@ -13,21 +13,14 @@ use crate::{Error, Result, oci};
 const ANNOTATION: &str = "pvisor.allow";
 const FILES: [&str; 2] = ["/etc/resolv.conf", "/etc/hosts"];
 
-pub struct Egress {
-    pub rules: Vec<Rule>,
-    pub resolver: Resolver,
-}
-
-impl Egress {
-    /// `tell` gets a line for each destination that is refused.
-    pub fn guard(self, id: &str, tell: fn(&str)) -> Result<Arc<Guard>, String> {
-        let id = id.to_owned();
-        let advise = move |to: &str| {
-            let quote = if to.starts_with('[') { "'" } else { "" };
-            tell(&format!("refused {to}; to allow it: pvisor allow {id} {quote}{to}{quote}"));
-        };
-        Guard::new(&self.rules, self.resolver, advise)
-    }
+/// `tell` gets a line for each destination that is refused.
+pub fn guard(rules: &[Rule], id: &str, tell: fn(&str)) -> Result<Arc<Guard>, String> {
+    let id = id.to_owned();
+    let advise = move |to: &str| {
+        let quote = if to.starts_with('[') { "'" } else { "" };
+        tell(&format!("refused {to}; to allow it: pvisor allow {id} {quote}{to}{quote}"));
+    };
+    Guard::new(rules, advise)
 }
 
 pub fn parse_rules<'a>(field: &str, texts: impl Iterator<Item = &'a str>) -> Result<Vec<Rule>> {
@@ -43,7 +36,7 @@ pub fn host_resolver() -> Resolver {
 }
 
 /// A sandbox has its policy outside the VM's processes.
-pub fn plan(plan: &mut Plan, settings: &Settings) -> Result<Option<Egress>> {
+pub fn plan(plan: &mut Plan, settings: &Settings) -> Result<Option<Vec<Rule>>> {
     let field = format!("annotation {ANNOTATION:?}");
     let rules = match (plan.config.annotations.get(ANNOTATION), &settings.allow) {
         _ if plan.is_staged => return Ok(None),
@@ -59,20 +52,30 @@ pub fn plan(plan: &mut Plan, settings: &Settings) -> Result<Option<Egress>> {
         }
     };
     // These say where names lead. An engine may keep them for the next start, so the guest must not write them.
-    let [resolv_conf, hosts] = FILES.map(|file| {
-        let mount = plan.mounts.iter_mut().rfind(|mount| mount.destination == Path::new(file))?;
-        let Origin::Volume { source, is_dir: false } = &mount.origin else { return None };
+    for mount in plan
+        .mounts
+        .iter_mut()
+        .filter(|it| FILES.iter().any(|file| it.destination == Path::new(file)))
+    {
         mount.options.retain(|option| option != "rw");
         mount.options.push("ro".into());
+    }
+    Ok(Some(rules))
+}
+
+/// The container's `resolv.conf` and `hosts`. Docker writes them from a hook, so read them after those.
+pub fn resolver_files(plan: &Plan) -> [String; 2] {
+    let read = |file: &str| {
+        let mount = plan.mounts.iter().rfind(|mount| mount.destination == Path::new(file))?;
+        let Origin::Volume { source, is_dir: false } = &mount.origin else { return None };
         oci::read_text(source).ok()
-    });
-    let resolver = Resolver::parse(&resolv_conf.unwrap_or_default(), &hosts.unwrap_or_default());
-    Ok(Some(Egress { rules, resolver }))
+    };
+    FILES.map(|file| read(file).unwrap_or_default())
 }
 
 /// The rules for the container's record. One that joins a VM gets that VM's, and cannot ask for others.
-pub fn written(plan: &Plan, egress: Option<&Egress>) -> Result<Option<Vec<String>>> {
-    let own = egress.map(|egress| egress.rules.iter().map(Rule::to_string).collect());
+pub fn written(plan: &Plan, rules: Option<&[Rule]>) -> Result<Option<Vec<String>>> {
+    let own = rules.map(|rules| rules.iter().map(Rule::to_string).collect());
     match &plan.namespaces.companion {
         Some(companion) if own.is_some() && own != companion.allow => Err(Error::unsupported(
             "an egress policy for one container of a pod",

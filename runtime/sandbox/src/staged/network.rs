@@ -16,7 +16,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Publication, SandboxOptions};
 use crate::error::Context;
-use crate::plan::egress::{Egress, host_resolver};
+use crate::plan::egress;
 use crate::state::by_short_path;
 use crate::{Error, Result};
 
@@ -38,9 +38,9 @@ fn tell(line: &str) {
 
 impl Network {
     pub fn new(name: &str, scratch: &Path, options: &SandboxOptions) -> Result<Self> {
-        let guard = Egress { rules: Vec::new(), resolver: host_resolver() }.guard(name, tell);
-        let gateway =
-            Gateway::new(guard.map_err(Error::Reported)?).cannot("create a network namespace")?;
+        let guard = egress::guard(&[], name, tell).map_err(Error::Reported)?;
+        guard.use_resolver(egress::host_resolver());
+        let gateway = Gateway::new(guard).cannot("create a network namespace")?;
         let rules =
             options.allow.iter().map(|rule| (true, rule.clone())).chain(options.later.clone());
         for (allows, rule) in rules {

@@ -57,7 +57,7 @@ press("echo status $?\n", "status 130.*ready> ")
 assert termios.tcgetattr(terminal) == cooked
 
 # Without a terminal of its own, the job gets the signals of the shell's.
-press(f"{sandbox} sh -c 'echo $((1 + 1)); sleep 1000; echo on' </dev/null\n", "\n2\r\n")
+press(f"{sandbox} bash -c 'echo $((1 + 1)); sleep 1000; echo on' </dev/null\n", "\n2\r\n")
 press("\x1a", "Stopped.*ready> ")
 press("kill %1; fg; echo status $?\n", "status 143")
 print("done")

@@ -100,8 +100,11 @@ fn an_annotation_puts_the_same_policy_on_a_container() {
         ip address add 198.51.100.1/24 dev out; ip address add 2001:db8:2::1/64 dev out nodad
         ip route add default dev out; ip -6 route add default dev out
         mkdir -p ../bundle/rootfs; cd ../bundle; ln -s usr/{{bin,lib,lib64}} rootfs; pvisor spec
-        jq --arg project $T/project '.process.terminal = false | .process.cwd = "/project" | .annotations."pvisor.allow" = "{}"
-            | .linux.namespaces -= [{{type: "network"}}] | .mounts += [["/usr", "/usr"], ["/etc/resolv.conf", "/etc/resolv.conf"], [$project, "/project"]
+        # As Docker does, a hook names the resolver.
+        touch $T/resolv.conf; jq --arg project $T/project --arg resolv $T/resolv.conf '
+            .hooks.prestart = [{{path: "/bin/cp", args: ["cp", "/etc/resolv.conf", $resolv]}}]
+            | .process.terminal = false | .process.cwd = "/project" | .annotations."pvisor.allow" = "{}"
+            | .linux.namespaces -= [{{type: "network"}}] | .mounts += [["/usr", "/usr"], [$resolv, "/etc/resolv.conf"], [$project, "/project"]
             | {{source: .[0], destination: .[1], options: ["rbind"]}}]' config.json >../base.json
         cat >../bin/start <<'END'
 #!/bin/sh -e
