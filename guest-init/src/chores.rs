@@ -1,14 +1,16 @@
 //! Work on the whole machine, before its memory is stored and after it has been restored.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use pvisor_protocol::{CONTAINER_DIR, Channel, Chore, Survey};
 
 use crate::cgroup::Cgroup;
+use crate::registry::Entry;
 use crate::report::explain;
 use crate::sys;
 
@@ -39,6 +41,20 @@ fn perform(chore: Chore) -> Result<Survey> {
                 }
                 flushed => flushed.context("report free memory")?,
             }
+        }
+        Chore::ForgetFiles => {
+            // A directory is freed only after what is in it.
+            for _ in 0..2 {
+                fs::write("/proc/sys/vm/drop_caches", "3").context("drop the cached files")?;
+            }
+        }
+        Chore::Rename { container, name } => {
+            let open = |pid| File::open(format!("/proc/{pid}/ns/uts"));
+            let enter = |it: File| rustix::thread::move_into_link_name_space(it.as_fd(), None);
+            let own = open(1)?;
+            enter(open(Entry::find(&container)?.pid)?)?;
+            let named = rustix::system::sethostname(name.as_bytes());
+            enter(own).and(named).context("set the host name")?;
         }
         Chore::Survey { cgroup_files, timers } => {
             let names = fs::read_dir(CONTAINER_DIR).into_iter().flatten().flatten();

@@ -7,8 +7,7 @@ use std::os::unix::fs::FileExt;
 use serde::{Deserialize, Serialize};
 
 use crate::chunk::{self, Chunk};
-use crate::extents::Source;
-use crate::{Error, GuestRam, HUGE_PAGE_SIZE, push_run};
+use crate::{Error, GuestRam, HUGE_PAGE_SIZE, Layout, push_run};
 
 /// The huge pages that hold anything. The others stay anonymous, and so can be huge on the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,18 +33,7 @@ impl GuestRam {
 
     /// RAM that starts as what [`GuestRam::write_base`] wrote. The file must never change.
     pub fn over_base(ranges: &[Range<u64>], file: &File, base: &Base) -> Result<Self, Error> {
-        let ram = Self::anonymous(ranges)?;
-        let failed = || Error::during("map the template's memory");
-        let len = file.metadata().map_err(failed())?.len().min(ram.mapping.all().end);
-        for span in &base.0 {
-            let is_whole = (span.start | span.end).is_multiple_of(HUGE_PAGE_SIZE);
-            if span.is_empty() || span.end > len || !is_whole {
-                return Err(Error::Damaged { offset: span.start, problem: "it is cut short" });
-            }
-            ram.mapping.replace(span.clone(), Some((file, span.start))).map_err(failed())?;
-            ram.elsewhere().extents.insert(span.clone(), Source::Template);
-        }
-        ram.mapping.conceal(ram.mapping.all()).map_err(failed())?;
-        Ok(ram)
+        let layout = Layout(base.0.iter().map(|span| (span.clone(), 0)).collect());
+        Self::over_layers(ranges, std::slice::from_ref(file), &layout)
     }
 }

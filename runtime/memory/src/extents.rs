@@ -8,7 +8,8 @@ pub const MAX_EXTENTS: usize = 12_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
-    Template,
+    /// A template's file or a fork's, by its place in the RAM's list.
+    Layer(u8),
     Pool,
 }
 
@@ -35,6 +36,18 @@ impl Extents {
                 }
             }
         }
+    }
+
+    /// Returns which of `count` layers are in use, and numbers those as if the others were gone.
+    pub fn renumber_layers(&mut self, count: usize) -> Vec<bool> {
+        let is_used = |number| self.0.values().any(|it| it.1 == Source::Layer(number as u8));
+        let used: Vec<bool> = (0..count).map(is_used).collect();
+        for (_, source) in self.0.values_mut() {
+            if let Source::Layer(number) = source {
+                *number = used[..usize::from(*number)].iter().filter(|&&it| it).count() as u8;
+            }
+        }
+        used
     }
 
     /// The whole of each extent that has a part in `span`.
@@ -75,7 +88,7 @@ mod tests {
         for _ in 0..2000 {
             let start = random.u64(..63);
             let span = start..random.u64(start + 1..=64.min(start + 12));
-            let source = random.choice([None, Some(Source::Template), Some(Source::Pool)]).unwrap();
+            let source = random.choice([None, Some(Source::Layer(0)), Some(Source::Pool)]).unwrap();
             match source {
                 Some(source) => extents.insert(span.clone(), source),
                 None => extents.remove(span.clone()),

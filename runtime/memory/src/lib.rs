@@ -9,6 +9,7 @@ mod extents;
 mod footprint;
 mod huge;
 mod image;
+mod layers;
 mod mapping;
 mod pagemap;
 mod pager;
@@ -32,6 +33,7 @@ use extents::Extents;
 pub use footprint::Footprint;
 use huge::HugePages;
 pub use image::PageIndex;
+pub use layers::Layout;
 use mapping::Mapping;
 pub use pager::{Draft, Pager, Paging};
 pub use pool::Pool;
@@ -75,7 +77,7 @@ pub type GoOn<'a> = &'a dyn Fn() -> bool;
 pub struct Usage {
     /// Held for this guest alone.
     pub private: u64,
-    /// Unchanged from a template or a sharing group's pool, and so held at most once for all.
+    /// Unchanged from a template, a fork or a sharing group's pool, and so held at most once for all.
     pub shared: u64,
 }
 
@@ -84,6 +86,7 @@ pub struct Usage {
 struct Elsewhere {
     extents: Extents,
     store: Option<Store>,
+    layers: Vec<File>,
 }
 
 enum Backing {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -67,6 +67,22 @@ impl Mapping {
         // SAFETY: the span is inside the mapping, which outlives the borrow of `self`, and every
         // access to it is volatile.
         unsafe { VolatileSlice::new(self.at(span.start), (span.end - span.start) as usize) }
+    }
+
+    /// Writes `span` to the same place in `file`.
+    pub fn write_to(&self, span: Range<u64>, file: &File) -> io::Result<()> {
+        let ((start, len), mut done) = (self.checked(&span), 0);
+        while done < len {
+            let (from, offset) = (start.wrapping_byte_add(done), span.start as i64 + done as i64);
+            // SAFETY: the kernel only reads these bytes, which are inside the mapping.
+            let written = unsafe { libc::pwrite(file.as_raw_fd(), from, len - done, offset) };
+            match usize::try_from(written).map_err(|_| io::Error::last_os_error()) {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                written => done += written?,
+            }
+        }
+        Ok(())
     }
 
     /// Replaces `span` with a copy-on-write view of a file from an offset, or else with zeros.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, mpsc};
 
 use pvisor_memory::{Error, GuestRam, PAGE_SIZE, Pager, Pool};
@@ -89,6 +89,17 @@ impl Guest {
     }
 }
 
+impl Guest {
+    /// Returns a child, and how many bytes the fork has written.
+    fn fork(&self) -> (Self, u64) {
+        let file = tempfile::tempfile().unwrap();
+        let (layers, layout) = self.ram.branch(file.try_clone().unwrap(), &|| true).unwrap();
+        assert!(layers.len() <= 16 && self.ram.resident().unwrap() == 0);
+        let ram = Arc::new(GuestRam::over_layers(RANGES, &layers, &layout).unwrap());
+        (Self { ram, wanted: self.wanted.clone() }, file.metadata().unwrap().blocks() * 512)
+    }
+}
+
 fn offload(pager: &Pager) {
     pager.evict(pager.prepare(&|| true).unwrap(), &|| true).unwrap();
 }
@@ -117,6 +128,76 @@ fn endure(new: fn() -> Guest, lazy: bool, shares: bool) {
         }
     }
     guests.iter().for_each(|(_, guest)| guest.check(0..PAGES));
+}
+
+/// Guests fork, change their memory, are offloaded and end, at random.
+fn endure_forks(lazy: bool) {
+    let mut random = fastrand::Rng::with_seed(11);
+    let member = |guest: Guest| (guest.pager(&tempfile::tempfile().unwrap(), None, lazy), guest);
+    let mut family = vec![member(Guest::from_template())];
+    for _ in 0..120 {
+        let place = random.usize(family.len().saturating_sub(2)..family.len());
+        let (pager, guest) = &mut family[place];
+        guest.churn(&mut random);
+        if random.bool() {
+            offload(pager);
+        }
+        // One that is cut short must change nothing.
+        let steps = std::cell::Cell::new(random.u32(..4));
+        let go_on = || steps.replace(steps.get().saturating_sub(1)) > 0;
+        let _ = guest.ram.branch(tempfile::tempfile().unwrap(), &go_on);
+        let (child, _) = guest.fork();
+        assert_eq!(pager.paging().offloaded, 0);
+        family.push(member(child));
+        if family.len() > 4 {
+            family.remove(random.usize(..4)).1.check(0..PAGES);
+        }
+    }
+    family.iter().for_each(|(_, guest)| guest.through_a_checkpoint().check(0..PAGES));
+}
+
+#[test]
+fn random_forks_lose_nothing() {
+    endure_forks(false);
+}
+
+#[test]
+#[ignore = "needs userfaultfd"]
+fn random_forks_of_lazily_offloaded_guests_lose_nothing() {
+    endure_forks(true);
+}
+
+#[test]
+fn a_second_fork_writes_only_what_has_changed() {
+    let mut parent = Guest::filled(1024);
+    let (first, written) = parent.fork();
+    assert!(written >= 1024 * PAGE_SIZE);
+    parent.write(77, 1 << 40);
+    let (second, written) = parent.fork();
+    assert_eq!(written, 16 * PAGE_SIZE);
+    [parent, first, second].iter().for_each(|guest| guest.check(0..PAGES));
+}
+
+#[test]
+fn a_later_checkpoint_stores_only_what_has_changed_and_keeps_only_the_parts_that_it_needs() {
+    let (mut guest, mut parts, mut index) = (Guest::filled(64), Vec::<File>::new(), None);
+    let mut sizes = Vec::new();
+    for changed in [0..0, 3..4, 20..21, 3..4] {
+        changed.for_each(|page| {
+            guest.write(page, fastrand::Rng::with_seed(sizes.len() as u64).u64(1..))
+        });
+        let file = tempfile::tempfile().unwrap();
+        let (next, kept) = guest.ram.save_since(index.as_ref(), &file, &|| true).unwrap();
+        sizes.push((file.metadata().unwrap().len() / 8000, next.parts()));
+        let kept = kept.iter().map(|&part| parts[usize::from(part)].try_clone().unwrap());
+        parts = [file].into_iter().chain(kept).collect();
+        let ram = Arc::new(GuestRam::anonymous(RANGES).unwrap());
+        ram.load_parts(&parts, &next).unwrap();
+        Guest { ram, wanted: guest.wanted.clone() }.check(0..PAGES);
+        index = Some(next);
+    }
+    // A chunk takes a little over 8,000 bytes.
+    assert_eq!(sizes, [(4, 1), (1, 2), (1, 3), (1, 3)]);
 }
 
 #[test]

@@ -14,6 +14,10 @@ pub enum Chore {
     Trim { drop_cache: bool },
     /// The only chore whose answer is not empty.
     Survey { cgroup_files: Vec<String>, timers: bool },
+    /// Drops the cached names and inodes, each of which a copy of the guest would have to find again.
+    ForgetFiles,
+    /// Sets the host name of a container.
+    Rename { container: String, name: String },
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 pub const MAX_FRAME: usize = 16 << 20;
 
 /// The most descriptors that one message carries.
-const MAX_FDS: usize = 3;
+const MAX_FDS: usize = 20;
 
 /// One end of a connection. Any thread may send; one at a time receives.
 ///

@@ -48,6 +48,8 @@ struct Sink {
     duplex: bool,
     queue: Vec<u8>,
     unacknowledged: usize,
+    /// How much of that an earlier peer had sent, and so does not count against this one.
+    inherited: usize,
     /// Bytes that have arrived and are not written yet.
     unwritten: usize,
     ended: bool,
@@ -69,6 +71,8 @@ struct State {
     busy: usize,
     /// Whether the peer has taken the place of another, and so knows nothing of what that sent.
     rejoined: bool,
+    /// Whether the peer is an earlier self of the last, and so may write to what that has ended.
+    rewound: bool,
 }
 
 pub struct Streams {
@@ -117,13 +121,13 @@ impl Streams {
         let mut state = self.lock();
         match event {
             StreamEvent::Data(id, bytes) => {
-                let rejoined = state.rejoined;
+                let State { rejoined, rewound, .. } = *state;
                 let Some(sink) = state.sinks.get_mut(&id).filter(|sink| !sink.ended) else {
-                    return if rejoined { Ok(()) } else { Err(unknown(id)) };
+                    return if rejoined || rewound { Ok(()) } else { Err(unknown(id)) };
                 };
                 sink.unacknowledged += bytes.len();
                 sink.unwritten += bytes.len();
-                if sink.unacknowledged > WINDOW && !rejoined {
+                if sink.unacknowledged > WINDOW + sink.inherited && !rejoined {
                     return Err(invalid(format!("stream {id} overran its {WINDOW}-byte window")));
                 }
                 if sink.queue.is_empty() {
@@ -172,8 +176,25 @@ impl Streams {
 
     /// Goes on with a new peer, which is trusted. The sources must be held.
     pub fn rejoin(&self) -> io::Result<()> {
+        self.lock().rejoined = true;
+        self.restart_sources()
+    }
+
+    /// Goes on with a peer that is as the last one was some time ago, and no more trusted. The
+    /// sources must be held. What has ended since then stays closed.
+    pub fn rewind(&self) -> io::Result<()> {
         let mut state = self.lock();
-        state.rejoined = true;
+        state.rewound = true;
+        state.sinks.values_mut().for_each(|sink| sink.inherited = sink.unacknowledged);
+        let closed = state.sinks.iter().filter(|(_, sink)| sink.ended || sink.finished);
+        let closed: Vec<u16> = closed.map(|(&id, _)| id).collect();
+        drop(state);
+        closed.into_iter().try_for_each(|id| (self.send)(StreamEvent::Refused(id)))?;
+        self.restart_sources()
+    }
+
+    fn restart_sources(&self) -> io::Result<()> {
+        let mut state = self.lock();
         state.sources.values_mut().for_each(|source| source.credit = WINDOW);
         let ended = state.sources.iter().filter(|(_, source)| source.finished);
         let ended: Vec<u16> = ended.map(|(&id, _)| id).collect();

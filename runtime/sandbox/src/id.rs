@@ -46,8 +46,12 @@ impl fmt::Display for ContainerId {
 
 /// For what must not be taken for an earlier thing of its kind, as ids come back.
 pub(crate) fn random_name() -> crate::Result<String> {
+    Ok(format!("{:016x}", random_number()?))
+}
+
+pub(crate) fn random_number() -> crate::Result<u64> {
     let mut bytes = [0; 8];
     let drawn = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
     crate::error::Context::cannot(drawn, "get random bytes")?;
-    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
+    Ok(u64::from_ne_bytes(bytes))
 }

@@ -6,6 +6,7 @@
 mod cgroup;
 mod container;
 mod error;
+mod fork;
 pub mod host;
 mod id;
 pub mod log;
@@ -26,9 +27,11 @@ mod sys;
 use std::path::PathBuf;
 
 pub use container::{
-    Container, CreateOptions, Event, ExecOptions, Figures, Inspection, Running, Sandbox,
+    CheckpointOptions, Container, CreateOptions, Event, ExecOptions, Figures, Inspection, Running,
+    Sandbox,
 };
 pub use error::{Error, Result};
+pub use fork::ForkOptions;
 pub use id::ContainerId;
 pub use monitor::{Condition, Origin};
 pub use process::is_ready;

@@ -9,6 +9,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use pvisor_protocol::{Channel, Descriptor, Namespace};
+use pvisor_workspace::record::LaterRule;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::HostCgroup;
@@ -16,7 +17,8 @@ use crate::error::Context;
 use crate::monitor::Shape;
 use crate::oci::{self, Config, Resources};
 use crate::process::{self, ProcessId};
-use crate::{ContainerId, Error, Result};
+use crate::staged::Recipe;
+use crate::{ContainerId, Error, Result, Runtime};
 
 /// The version of [`Record`] on disk. A field may be added with a default; any other change needs
 /// a new version, a migration and a fixture.
@@ -99,6 +101,28 @@ pub struct Record {
     /// The rules that its VM's egress policy began with, if that has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allow: Option<Vec<String>>,
+    /// The rules that were added since.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later: Vec<LaterRule>,
+    /// Whether its processes are of a release that knows forks and rollbacks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub can_branch: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shims: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<String>,
+    /// The host name that replaces the one in its checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<String>,
+    /// The checkpoint with files that it is most like.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_checkpoint: Option<PathBuf>,
+    /// Its directory among the forks, if it is one or has been forked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<PathBuf>,
+    /// Present if `pvisor sandbox` has made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<Recipe>,
 }
 
 /// What joins a container's processes to the host, which a restore has to provide again.
@@ -167,12 +191,23 @@ impl Record {
 
     /// `action` is one that older VMs do not know.
     pub fn require_wiring(&self, action: &str) -> Result<&Wiring> {
-        self.wiring.as_ref().ok_or_else(|| {
-            let id = &self.id;
-            Error::Reported(format!(
-                "cannot {action} container {id}: an older release started it; restart it"
-            ))
-        })
+        self.wiring.as_ref().ok_or_else(|| self.too_old(action))
+    }
+
+    pub fn require_branching(&self, action: &str) -> Result<()> {
+        if self.can_branch { Ok(()) } else { Err(self.too_old(action)) }
+    }
+
+    fn too_old(&self, action: &str) -> Error {
+        let id = &self.id;
+        Error::Reported(format!(
+            "cannot {action} container {id}: an older release started it; restart it"
+        ))
+    }
+
+    /// The profile of the command line, or else the one that it was created with.
+    pub fn profile_or(&self, runtime: &Runtime) -> Option<String> {
+        runtime.profile.clone().or(self.profile.clone())
     }
 
     /// What hooks get on their stdin.
@@ -271,6 +306,11 @@ impl StateDir {
 
     pub fn config(&self) -> Result<Config> {
         oci::load(&self.path.join(CONFIG))
+    }
+
+    pub fn config_as_written(&self) -> Result<serde_json::Value> {
+        let path = self.path.join(CONFIG);
+        serde_json::from_str(&oci::read_text(&path)?).map_err(|error| Error::file(path, error))
     }
 
     pub fn listen(&self, socket: &str) -> Result<UnixListener> {

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use pvisor_memory::{Base, Footprint, GuestRam, PageIndex};
+use pvisor_memory::{Base, Footprint, GuestRam, Layout, PageIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
@@ -28,8 +28,10 @@ pub struct Snapshot {
 pub enum Contents<'a> {
     /// Mapped copy-on-write.
     Base(&'a File, &'a Base),
+    Layers(&'a [File], &'a Layout),
     /// Read and checked at once.
     Pages(&'a File, &'a PageIndex),
+    Parts(&'a [File], &'a PageIndex),
 }
 
 impl Barrier<'_> {
@@ -57,13 +59,14 @@ impl Vm {
             return Err(Error::SnapshotUnsupported);
         }
         let ranges = layout::ram_ranges(config.max_memory);
+        let load = |parts, index| {
+            GuestRam::anonymous(&ranges).and_then(|ram| ram.load_parts(parts, index).map(|()| ram))
+        };
         let ram = match contents {
             Contents::Base(file, base) => GuestRam::over_base(&ranges, file, base)?,
-            Contents::Pages(file, index) => {
-                let ram = GuestRam::anonymous(&ranges)?;
-                ram.load(file, index)?;
-                ram
-            }
+            Contents::Layers(files, layout) => GuestRam::over_layers(&ranges, files, layout)?,
+            Contents::Pages(file, index) => load(std::slice::from_ref(file), index)?,
+            Contents::Parts(parts, index) => load(parts, index)?,
         };
         let mut behind = 0;
         let vm = Self::assemble(&config, ram, Box::new(on_connect), |machine, workers| {

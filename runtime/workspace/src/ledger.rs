@@ -10,10 +10,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::tree::{Seen, Tree, Version};
-use crate::{Context, Name, Result, stored};
-
-/// `PATH_MAX`, without the final NUL.
-const LONGEST_PATH: usize = 4095;
+use crate::{Context, LONGEST_PATH, Name, Result, stored};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {

@@ -5,6 +5,7 @@
 
 mod apply;
 mod changes;
+pub mod copies;
 mod digest;
 mod hazard;
 mod ledger;
@@ -25,6 +26,9 @@ pub use name::{Name, escape};
 pub use review::Review;
 pub use stage::{Access, Stage, Stages, Summary};
 pub use tree::Version;
+
+/// `PATH_MAX`, without the final NUL.
+const LONGEST_PATH: usize = 4095;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

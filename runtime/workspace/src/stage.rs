@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use crate::copies::Files;
 use crate::ledger::Ledger;
 use crate::tree::{self, Tree};
 use crate::{Changes, Context, Error, Name, Result, Version, stored};
@@ -160,6 +161,32 @@ impl Stages {
         Ok(Stage { name: name.into(), dir, ledger, _lock: lock })
     }
 
+    /// A new stage in the middle of the run that `parent` is in, which must be still. `inside` names
+    /// the directories of that run's scratch that are copied too.
+    pub fn fork(&self, parent: &str, name: &str, inside: &[&str]) -> Result<Stage> {
+        let (from, dir) = (self.dir_of(parent), self.dir_of(name));
+        match DirBuilder::new().mode(0o700).create(&dir) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                let remedy = "drop it, or choose another name";
+                return Err(Error::Refused(format!("there is a stage {name} already; {remedy}")));
+            }
+            made => made.cannot(format_args!("create {dir:?}"))?,
+        }
+        let lock = self.lock(name, Access::Write)?;
+        let copy = || {
+            let ledger: Ledger = stored::read(&from.join(LEDGER), REMEDY)?;
+            let inside = inside.iter().map(|part| Path::new(SCRATCH).join(part));
+            for part in ["upper", "home"].map(PathBuf::from).into_iter().chain(inside) {
+                let files = Files::upper_at(&from.join(&part))?;
+                make_private(&dir.join(&part))?;
+                files.copy(&files.list()?, &dir.join(part))?;
+            }
+            stored::write(&dir.join(LEDGER), &ledger, false).map(|()| ledger)
+        };
+        let ledger = copy().inspect_err(|_| drop(erase(&dir)))?;
+        Ok(Stage { name: name.into(), dir, ledger, _lock: lock })
+    }
+
     /// Removes even a stage that cannot be read. `first` runs once it is ours.
     pub fn remove(&self, name: &str, first: impl FnOnce()) -> Result<()> {
         let (_lock, dir) = (self.lock(name, Access::Write)?, self.dir_of(name));
@@ -256,6 +283,12 @@ impl Stage {
         self.clear_scratch()?;
         make_private(&self.scratch())?;
         (self.ledger.since, self.ledger.is_settled) = (tree::now(), false);
+        self.ledger.record = Some(record);
+        self.save().map(|()| self.ledger.since)
+    }
+
+    /// In place of [`Stage::begin`], for one that [`Stages::fork`] has made.
+    pub fn go_on(&mut self, record: PathBuf) -> Result<i64> {
         self.ledger.record = Some(record);
         self.save().map(|()| self.ledger.since)
     }

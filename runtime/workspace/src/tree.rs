@@ -74,6 +74,10 @@ impl Tree {
         Ok(Self(fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?))
     }
 
+    pub fn of(dir: impl AsFd) -> io::Result<Self> {
+        Ok(Self(fs::openat(dir, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?))
+    }
+
     pub fn root(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -176,7 +180,7 @@ impl Tree {
     }
 }
 
-fn names(dir: impl AsFd) -> io::Result<Vec<Vec<u8>>> {
+pub fn names(dir: impl AsFd) -> io::Result<Vec<Vec<u8>>> {
     let entries = Dir::read_from(dir)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
     entries.filter(|name| !matches!(name.as_deref(), Ok(b"." | b".."))).collect()
 }

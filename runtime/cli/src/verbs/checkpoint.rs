@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use pvisor_sandbox::{Error, Result, Runtime, log};
+use pvisor_sandbox::{CheckpointOptions, Error, Result, Runtime, log};
 
 /// Save a running container with its VM, and delete it
 #[derive(clap::Args)]
@@ -12,11 +12,19 @@ pub struct Args {
     #[arg(long)]
     leave_running: bool,
 
-    /// The same as --leave-running: every checkpoint is whole
+    /// Save its files too, as `rollback` needs [default: with --leave-running, unless it is an engine's]
+    #[arg(long, overrides_with = "no_files")]
+    files: bool,
+
+    /// Save no file that has a name
+    #[arg(long)]
+    no_files: bool,
+
+    /// The same as --leave-running --no-files
     #[arg(long)]
     pre_dump: bool,
 
-    /// Accepted for runc's sake: no checkpoint depends on another
+    /// Accepted for runc's sake: a checkpoint needs no other directory
     #[arg(long, value_name = "DIR")]
     parent_path: Option<PathBuf>,
 
@@ -95,6 +103,10 @@ impl Args {
             value.as_ref().map_or(Ok(()), |_| Err(no_page_server(flag)))?;
         }
         let leave_running = self.leave_running || self.pre_dump;
-        runtime.checkpoint(&self.id.parse()?, &self.image.path()?, leave_running).map(|()| 0)
+        // Only engines give --work-path.
+        let is_bare = self.no_files || self.pre_dump || self.image.work_path.is_some();
+        let files = (self.files || is_bare).then_some(self.files);
+        let options = CheckpointOptions { leave_running, files };
+        runtime.checkpoint_with(&self.id.parse()?, &self.image.path()?, options).map(|()| 0)
     }
 }

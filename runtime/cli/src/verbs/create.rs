@@ -56,12 +56,12 @@ impl ProcessFlags {
 }
 
 impl Args {
-    /// From the checkpoint in `image`, if there is one.
+    /// From the checkpoint in `image`, if there is one, and with its files if asked.
     pub fn create(
         self,
         runtime: &Runtime,
         detach: bool,
-        image: Option<&Path>,
+        image: Option<(&Path, bool)>,
     ) -> Result<Container> {
         let stdio = self.process.stdio(detach);
         let options = CreateOptions {
@@ -71,7 +71,8 @@ impl Args {
             for_shim: self.for_shim,
         };
         match image {
-            Some(image) => runtime.restore(&self.id.parse()?, &options, image),
+            Some((image, true)) => runtime.restore_with_files(&self.id.parse()?, &options, image),
+            Some((image, false)) => runtime.restore(&self.id.parse()?, &options, image),
             None => runtime.create(&self.id.parse()?, &options),
         }
     }

@@ -37,6 +37,7 @@ mod drop;
 mod events;
 mod exec;
 mod features;
+mod fork;
 mod image;
 mod inspect;
 mod kill;
@@ -48,6 +49,7 @@ mod replay;
 mod restore;
 mod resume;
 mod review;
+mod rollback;
 mod run;
 mod sandbox;
 mod setup;
@@ -65,7 +67,7 @@ verbs! {
     Events => events, Spec => spec, Features => features, Checkpoint => checkpoint,
     Restore => restore,
     Setup => setup, Doctor => doctor, Inspect => inspect, Offload => offload, Wake => wake,
-    Top => top, Image => image, Snapshotter => snapshotter,
+    Top => top, Fork => fork, Rollback => rollback, Image => image, Snapshotter => snapshotter,
     Sandbox => sandbox, Review => review, Apply => apply, Drop => drop, Allow => allow, Deny => deny,
     Replay => replay,
 }

@@ -7,6 +7,10 @@ pub struct Args {
     #[command(flatten)]
     image: super::checkpoint::ImageFlags,
 
+    /// First give the bundle's rootfs the files that the checkpoint holds
+    #[arg(long)]
+    files: bool,
+
     #[arg(long, hide = true)]
     lsm_profile: Option<String>,
 
@@ -24,6 +28,6 @@ impl Args {
                 "--lsm-profile and --lsm-mount-context have no effect: the guest has no such module",
             );
         }
-        self.run.run_from(runtime, Some(&self.image.path()?))
+        self.run.run_from(runtime, Some((&self.image.path()?, self.files)))
     }
 }

@@ -27,7 +27,7 @@ impl Args {
         self.run_from(runtime, None)
     }
 
-    pub fn run_from(self, runtime: &Runtime, image: Option<&Path>) -> Result<u8> {
+    pub fn run_from(self, runtime: &Runtime, image: Option<(&Path, bool)>) -> Result<u8> {
         let mut container = self.create.create(runtime, self.detach, image)?;
         let code = if self.detach { container.start().map(|()| 0) } else { container.run() };
         let stays = code.is_ok() && (self.detach || self.keep);

@@ -111,7 +111,7 @@ impl Core {
     /// pages can simply be written back.
     fn release(&self, copied: Vec<Range<u64>>) -> std::io::Result<()> {
         let (ram, all) = (&self.ram, self.ram.mapping.all());
-        let Elsewhere { extents, store } = &mut *ram.elsewhere();
+        let Elsewhere { extents, store, .. } = &mut *ram.elsewhere();
         let store = store.as_mut().expect("the pager has set it");
         let watched = &mut *lock(&self.watched);
         let release = || {
@@ -121,7 +121,7 @@ impl Core {
                 store.set_absent(span);
             }
             ram.mapping.conceal(all.clone())?;
-            // A template's pages cost nothing, and would have to be mapped again.
+            // A layer's pages are the host's file cache, and would have to be mapped again.
             let leaving = extents.gaps(all.clone());
             leaving.iter().for_each(|span| store.set_absent(span.clone()));
             store.age();

@@ -121,7 +121,7 @@ impl Core {
     /// Brings back those pages in `mask` of the chunk at `start` that are out, and returns them.
     pub(super) fn bring(&self, start: u64, mask: Mask, copy: &mut Chunk) -> Result<Mask, Error> {
         let failed = || Error::during("give the guest a page back");
-        let Elsewhere { extents, store } = &mut *self.ram.elsewhere();
+        let Elsewhere { extents, store, .. } = &mut *self.ram.elsewhere();
         let store = store.as_mut().expect("the pager has set it");
         let mask = mask & store.absent(start);
         store.read(start, mask, copy)?;

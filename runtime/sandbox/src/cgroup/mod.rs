@@ -87,6 +87,14 @@ impl HostCgroup {
         Self { dirs: self.dirs.clone(), scope: None, shared: true, borrowed: true }
     }
 
+    pub fn driver(&self) -> CgroupDriver {
+        match (&self.scope, &self.dirs[..]) {
+            (Some(_), _) => CgroupDriver::Systemd,
+            (None, []) => CgroupDriver::Disabled,
+            (None, _) => CgroupDriver::Cgroupfs,
+        }
+    }
+
     pub fn is_borrowed(&self) -> bool {
         self.borrowed
     }

@@ -1,69 +1,86 @@
 //! `checkpoint`.
 
+use std::os::fd::AsFd;
 use std::path::Path;
 
-use super::{Container, PATIENCE, pod};
+use super::Container;
 use crate::monitor::Monitor;
 use crate::settings::Settings;
-use crate::snapshot::{Draft, SavedContainer};
-use crate::stand_in::Command;
-use crate::state::STAND_IN_SOCKET;
-use crate::{ContainerId, Error, Result, Runtime, Status};
+use crate::snapshot::{Draft, Earlier};
+use crate::{ContainerId, Result, Runtime};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CheckpointOptions {
+    pub leave_running: bool,
+    /// Whether it holds the container's files too, as `rollback` needs. Without a choice it does for a
+    /// container that is left running, unless that is an engine's.
+    pub files: Option<bool>,
+}
 
 impl Runtime {
     /// Saves a container into the directory `image`, and then deletes it unless `leave_running`.
     /// After a failure it runs on, and an earlier checkpoint in `image` is as it was.
     pub fn checkpoint(&self, id: &ContainerId, image: &Path, leave_running: bool) -> Result<()> {
+        self.checkpoint_with(id, image, CheckpointOptions { leave_running, files: Some(false) })
+    }
+
+    pub fn checkpoint_with(
+        &self,
+        id: &ContainerId,
+        image: &Path,
+        options: CheckpointOptions,
+    ) -> Result<()> {
         let settings = Settings::load(self.profile.as_deref())?;
         let mut container = self.container(id)?;
-        container.checkpoint(image, leave_running, &settings)?;
-        if leave_running { Ok(()) } else { container.delete(self) }
+        container.checkpoint(image, options, &settings)?;
+        if options.leave_running { Ok(()) } else { container.delete(self) }
     }
 }
 
 impl Container {
-    fn checkpoint(&mut self, image: &Path, leave_running: bool, settings: &Settings) -> Result<()> {
+    fn checkpoint(
+        &mut self,
+        image: &Path,
+        CheckpointOptions { leave_running, files }: CheckpointOptions,
+        settings: &Settings,
+    ) -> Result<()> {
         let _lock = self.lock()?;
-        let (status, record) = (self.require_alive()?, &self.record);
-        if status == Status::Created {
-            let (id, remedy) = (record.id.clone(), "start it first");
-            return Err(Error::WrongStatus { action: "checkpoint", id, status, remedy });
+        let status = self.require_own_vm("checkpoint")?;
+        let has_files =
+            files.unwrap_or(leave_running && self.record.can_branch && !self.is_managed());
+        let mut draft = Draft::new(image)?;
+        if has_files {
+            super::rootless::join_root_of(&self.record)?;
         }
-        if record.vm.emulated {
-            return Err(Error::Reported(pvisor_vmm::Error::SnapshotUnsupported.to_string()));
-        }
-        if !record.holds_vm || pod::members(self.dir.root(), record)?.len() > 1 {
-            let reason = "a checkpoint holds a whole VM";
-            let remedy = "checkpoint only containers that are alone in theirs";
-            return Err(Error::unsupported(
-                "a checkpoint of a container that shares its VM",
-                reason,
-                remedy,
-            ));
-        }
-        let wiring = record.require_wiring("checkpoint")?.clone();
-        let (draft, monitor) = (Draft::new(image)?, Monitor::connect(&self.dir)?);
+        let last = self.record.last_checkpoint.as_deref();
+        let earlier = last.filter(|_| has_files && self.record.can_branch).and_then(Earlier::open);
+        let (monitor, container) = (Monitor::connect(&self.dir)?, self.as_saved(&draft.tag));
 
-        // If this command dies, the stand-in sees the connection close and resumes the container.
-        let stand_in = self.dir.connect(STAND_IN_SOCKET).map_err(|_| self.not_running())?;
-        let suspend =
-            Command::Suspend { paused: status == Status::Paused, may_discard: !leave_running };
-        let saved =
-            self.converse(&stand_in, PATIENCE, "suspend the container", &suspend).and_then(|_| {
-                let (guest_name, tag) = (record.guest_name.clone(), draft.tag.clone());
-                let container = SavedContainer { guest_name, wiring, tag };
-                draft.fill(|pipes| monitor.save(container, pipes, settings.offload.timeout))?;
-                // One that was killed meanwhile may have been saved half dead.
-                self.require_alive()?;
-                draft.commit()
-            });
+        let suspension = self.suspend(status, !leave_running)?;
+        let save = || {
+            let inventory = earlier.as_ref().map(|earlier| earlier.inventory.as_fd());
+            let timeout = settings.offload.timeout;
+            let kept = draft.fill(|pipes| monitor.save(container, pipes, inventory, timeout))?;
+            earlier.iter().try_for_each(|earlier| earlier.lend_memory(&mut draft, &kept))?;
+            if has_files {
+                let listed = |tree| self.list(&tree).map(|listing| (tree, listing));
+                let earlier = earlier.as_ref().map(|earlier| &earlier.trees);
+                draft.add_trees(self.trees()?.into_iter().map(listed), self.began(), earlier)?;
+            }
+            // One that was killed meanwhile may have been saved half dead.
+            self.require_alive().map(drop)
+        };
+        let saved = save();
         drop(monitor);
-        let discard = saved.is_ok() && !leave_running;
-        let ended = self.converse(&stand_in, PATIENCE, "resume the container", &discard);
-        if discard {
-            record.stand_in.iter().for_each(|stand_in| _ = stand_in.exits_within(PATIENCE));
-            return Ok(());
+        if !leave_running && saved.is_ok() {
+            return draft.commit().map(|()| suspension.discard());
         }
-        saved.and(ended.map(drop))
+        // It need not wait for the disk.
+        saved.and(suspension.resume()).and_then(|()| draft.commit())?;
+        if has_files {
+            self.record.last_checkpoint = Some(image.to_owned());
+            self.dir.save(&self.record)?;
+        }
+        Ok(())
     }
 }

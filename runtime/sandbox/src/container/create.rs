@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use pvisor_protocol::{Channel, Namespace, Open, ProcessPlan, run_hooks};
 
 use super::launch::{self, await_report, report};
-use super::restore::Restoration;
+use super::restore::{Restoration, Start};
 use super::{Container, pod, rootless, write_pid_file};
 use crate::cgroup::{HostCgroup, HostLimits};
 use crate::error::Context;
@@ -19,6 +19,7 @@ use crate::plan::guest::{self, Groundwork};
 use crate::plan::{self, Plan, egress, namespaces, seccomp};
 use crate::process::ProcessId;
 use crate::settings::Settings;
+use crate::staged::Recipe;
 use crate::stand_in::{
     ContainerDuties, Equipment, HostStdio, OomReporter, Placement, Recruit, View,
 };
@@ -40,8 +41,7 @@ pub struct CreateOptions {
 
 /// What `pvisor sandbox` adds to its bundle.
 pub struct Staging {
-    /// The destinations of the volumes that no one else uses.
-    pub private: Vec<PathBuf>,
+    pub recipe: Recipe,
     pub lifeline: OwnedFd,
 }
 
@@ -68,7 +68,7 @@ struct Lines {
 impl Runtime {
     /// Creates a container whose process waits for [`Container::start`]. A failure leaves nothing.
     pub fn create(&self, id: &ContainerId, options: &CreateOptions) -> Result<Container> {
-        self.create_from(id, options, None, None)
+        self.create_from(id, options, Start::Fresh, None)
     }
 
     /// The same from the checkpoint in `image`, whose processes then wait to go on.
@@ -78,14 +78,24 @@ impl Runtime {
         options: &CreateOptions,
         image: &Path,
     ) -> Result<Container> {
-        self.create_from(id, options, Some(image), None)
+        self.create_from(id, options, Start::Restore { image, with_files: false }, None)
+    }
+
+    /// The same, once the bundle's rootfs has been given the checkpoint's files.
+    pub fn restore_with_files(
+        &self,
+        id: &ContainerId,
+        options: &CreateOptions,
+        image: &Path,
+    ) -> Result<Container> {
+        self.create_from(id, options, Start::Restore { image, with_files: true }, None)
     }
 
     pub(crate) fn create_from(
         &self,
         id: &ContainerId,
         options: &CreateOptions,
-        image: Option<&Path>,
+        start: Start<'_>,
         staging: Option<Staging>,
     ) -> Result<Container> {
         let mut plan = Plan::new(&options.bundle, &self.root, options.for_shim)?;
@@ -105,45 +115,53 @@ impl Runtime {
             return Err(Error::Exists { id: id.clone() });
         }
         let (mut stdio, mut guest_stdio) = HostStdio::open(&plan.process, &options.stdio)?;
-        if let Some(Staging { private, lifeline }) = staging {
+        let (recipe, lifeline) = staging.map(|it| (it.recipe, it.lifeline)).unzip();
+        if let Some((Recipe { trees, .. }, lifeline)) = recipe.as_ref().zip(lifeline) {
             plan.is_staged = true;
-            plan.mounts.iter_mut().for_each(|it| it.is_private = private.contains(&it.destination));
+            for mount in &mut plan.mounts {
+                mount.is_private = trees.iter().any(|(path, _)| *path == mount.destination);
+            }
             stdio.add_lifeline(&mut guest_stdio, lifeline)?;
         }
-        let egress = egress::plan(&mut plan, &settings)?;
-        let allow = egress::written(&plan, egress.as_deref())?;
+        let mut egress = egress::plan(&mut plan, &settings)?;
         let mut process = plan::process::first(&plan.process, guest_stdio)?;
         let (companion, mut guest_name) = (plan.namespaces.companion.as_ref(), random_name()?);
         let (mut restoration, member) = (None, guest_name.clone());
-        let (blueprint, vm) = match (image, companion) {
-            (Some(image), _) => {
-                let (blueprint, saved) = Restoration::open(image, &plan, &settings, member)?;
+        let wanted = plan.pod_resources.as_ref().unwrap_or(&plan.config.linux.resources);
+        let ceiling = cgroup.inherited_memory_limit(id);
+        let bundle = (id, &plan, wanted.shape(&settings, false, ceiling));
+        let saved = Restoration::open(start, bundle, &settings, member.clone())?;
+        let (blueprint, vm) = match (saved, companion) {
+            (Some((blueprint, saved)), _) => {
                 stdio.refit(&process.stdio.descriptors, &saved.wiring.descriptors)?;
                 process.stdio.descriptors.clone_from(&saved.wiring.descriptors);
                 guest_name.clone_from(&saved.guest_name);
+                if let Some((parent, _)) = &saved.family {
+                    egress = egress::of_record(parent)?.or(egress);
+                }
                 restoration = Some(saved);
                 let shape = blueprint.shape;
                 (Some(blueprint), shape)
             }
             (None, Some(companion)) => (None, companion.require_protocol().map(|()| companion.vm)?),
             (None, None) => {
-                let wanted = plan.pod_resources.as_ref().unwrap_or(&plan.config.linux.resources);
-                let ceiling = cgroup.inherited_memory_limit(id);
                 let blueprint =
                     Blueprint::new(&settings, self.guest_init, wanted, ceiling, member)?;
                 let shape = blueprint.shape;
                 (Some(blueprint.with_template(&settings)), shape)
             }
         };
+        let allow = egress::written(&plan, egress.as_deref())?;
         let blueprint = blueprint.map(|blueprint| blueprint.with_egress(egress));
+        let can_branch = companion.is_none_or(|companion| companion.can_branch);
         let is_recent = companion.is_none_or(|companion| companion.wiring.is_some());
         let wiring = Wiring { descriptors: process.stdio.descriptors.clone(), exports: Vec::new() };
         let pool = match &blueprint {
-            Some(blueprint) => blueprint.offload.pool().map(|dir| (dir, blueprint.member.clone())),
+            Some(blueprint) => blueprint.pool(),
             None => companion.and_then(|companion| companion.pool.clone()),
         };
         rootless::become_root(&mut plan)?;
-        let record = Record {
+        let mut record = Record {
             format: state::FORMAT,
             protocol: pvisor_protocol::VERSION,
             id: id.clone(),
@@ -164,10 +182,19 @@ impl Runtime {
             resources,
             is_sandbox: plan.pod_resources.is_some(),
             wiring: is_recent.then_some(wiring),
-            is_restored: restoration.is_some(),
+            is_restored: false,
             pool,
             allow,
+            later: Vec::new(),
+            can_branch,
+            is_shims: options.for_shim,
+            profile: self.profile.clone(),
+            hostname: None,
+            last_checkpoint: None,
+            branch: None,
+            recipe,
         };
+        restoration.iter().for_each(|saved| saved.fill_in(&mut record));
         dir.claim()?;
         log::phase("planned");
 
@@ -200,6 +227,7 @@ impl Creation<'_> {
         let plan = self.plan;
         self.container.dir.keep_config(&plan.text)?;
         self.container.dir.save(&self.container.record)?;
+        self.restoration.iter().try_for_each(|saved| saved.bring_files(&plan.rootfs))?;
         let Lines { stand_in, monitor, session, far_end } = self.launch(stdio, options.for_shim)?;
         log::phase("launched");
 
@@ -238,10 +266,13 @@ impl Creation<'_> {
             Open::Container(Box::new(guest::container_plan(plan, groundwork)))
         };
         open_session(&session, &monitor, &request, "start container process")?;
-        if record.allow.is_some() && record.holds_vm {
-            monitor.use_resolver(egress::resolver_files(plan))?;
+        egress::equip(record, &plan.config, &monitor)?;
+        if let Some(name) = &record.hostname {
+            monitor.rename(record.guest_name.clone(), name.clone())?;
         }
-        attach_network(plan, record, &monitor)?;
+        if !record.is_sandbox || !plan.config.annotations.contains_key(plan::CHECKPOINT) {
+            attach_network(plan, record, &monitor)?;
+        }
         if plan.joins_sandbox {
             pod::share_oom_score(dir.root(), record)?;
         }
@@ -287,11 +318,7 @@ impl Creation<'_> {
             dir.save(record).and(made)
         };
         let (monitor_pid, stand_in_pid): (Option<i32>, i32) = launch::launch(place, || {
-            // Only protection is passed on. A raised score would offer the whole VM as a victim.
-            if let Some(score) = plan.process.oom_score_adj.filter(|&score| score < 0) {
-                // That needs a privilege that the guest does not need for its own.
-                let _ = fs::write("/proc/self/oom_score_adj", score.to_string());
-            }
+            protect_from_oom(&plan.process);
             let monitor = new_vm.map(|(blueprint, listener, first_client)| {
                 sys::fork(|| monitor::serve(blueprint, id.as_str(), listener, first_client))
                     .cannot("fork the monitor")
@@ -317,6 +344,14 @@ impl Creation<'_> {
         };
         dir.save(record)?;
         Ok(Lines { stand_in, monitor, session, far_end })
+    }
+}
+
+/// Only protection is passed on. A raised score would offer the whole VM as a victim.
+pub fn protect_from_oom(process: &oci::Process) {
+    if let Some(score) = process.oom_score_adj.filter(|&score| score < 0) {
+        // That needs a privilege that the guest does not need for its own.
+        let _ = fs::write("/proc/self/oom_score_adj", score.to_string());
     }
 }
 
@@ -359,12 +394,13 @@ fn stand_in_main(
         view.visit()?;
         let hooks = oci::runnable(&plan.config.hooks.create_container);
         run_hooks("createContainer", &hooks, &state).map_err(Error::Reported)?;
-        report(creator, Ok(view.enter(name, recruit.monitor())?));
+        let (placements, loans) = view.enter(name, recruit.monitor())?;
+        report(creator, Ok(placements));
         creator.recv::<()>().cannot("wait for the guest")?;
-        Ok(recruit)
+        Ok((recruit, loans))
     };
     match set_up() {
-        Ok(recruit) => recruit.serve(Some(ContainerDuties { listener, oom })),
+        Ok((recruit, loans)) => recruit.serve(Some(ContainerDuties { listener, oom, loans })),
         Err(error) => {
             report(creator, Err::<(), _>(error));
             1

@@ -7,6 +7,7 @@ use pvisor_protocol::run_hooks;
 
 use super::{Container, pod};
 use crate::error::Context;
+use crate::fork::Branch;
 use crate::process::ProcessId;
 use crate::state::{STAND_IN_SOCKET, StateDir};
 use crate::{ContainerId, Error, Result, Runtime, Status, log, oci};
@@ -19,7 +20,7 @@ impl Runtime {
     pub fn delete(&self, id: &ContainerId, force: bool) -> Result<()> {
         let dir = StateDir::at(&self.root, id);
         let found = dir.lock().and_then(|lock| Ok((lock, self.container(id)?)));
-        let (_lock, container) = match found {
+        let (lock, container) = match found {
             // Without a record that can be read, the directory is all that we know of.
             Err(error @ (Error::NotFound { .. } | Error::File { .. })) if force => {
                 if dir.connect(STAND_IN_SOCKET).is_ok() {
@@ -53,7 +54,13 @@ impl Runtime {
             }
         }
         // A `create` that was cut short may have recorded more since.
-        self.container(id)?.destroy(true)
+        self.container(id)?.destroy(true)?;
+        drop(lock);
+        // A sandbox's stage is in use until the process that keeps it has ended too.
+        let keeper = container.record.recipe.as_ref().map(|_| container.record.creator);
+        let keeper = keeper.filter(|keeper| keeper.pid != std::process::id() as i32);
+        keeper.iter().for_each(|keeper| _ = keeper.exits_within(super::PATIENCE));
+        Ok(())
     }
 }
 
@@ -66,21 +73,28 @@ impl Container {
         }
     }
 
+    /// Unless its VM runs on.
+    pub(super) fn leave_pool(&self) -> Result<()> {
+        match &self.record.pool {
+            Some((pool, member)) if !self.record.monitor.is_some_and(ProcessId::is_alive) => {
+                Pool::leave(pool, member)
+                    .cannot(format_args!("leave the sharing group in {pool:?}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn destroy(&self, run_poststop: bool) -> Result<()> {
         let record = &self.record;
         record.stand_in.iter().try_for_each(|stand_in| end(*stand_in, Duration::ZERO))?;
         if !pod::hand_over(self.dir.root(), record)? && record.holds_vm {
             record.monitor.iter().try_for_each(|monitor| end(*monitor, Duration::ZERO))?;
         }
-        if let Some((pool, member)) = &record.pool
-            && !record.monitor.is_some_and(ProcessId::is_alive)
-        {
-            Pool::leave(pool, member)
-                .cannot(format_args!("leave the sharing group in {pool:?}"))?;
-        }
+        self.leave_pool()?;
         record.cgroup.remove(&record.id)?;
         let hooks =
             self.dir.config().ok().filter(|_| run_poststop).map(|config| config.hooks.poststop);
+        record.branch.iter().try_for_each(|dir| Branch::at(dir).remove())?;
         self.dir.remove()?;
         let state =
             serde_json::json!(crate::State { status: Status::Stopped, pid: 0, ..record.state() });
@@ -94,7 +108,7 @@ impl Container {
 }
 
 /// Kills `process` unless it exits within `grace`, and waits until it has gone.
-fn end(process: ProcessId, grace: Duration) -> Result<()> {
+pub(super) fn end(process: ProcessId, grace: Duration) -> Result<()> {
     if !process.exits_within(grace) {
         process.kill();
     }

@@ -5,20 +5,25 @@ mod create;
 mod delete;
 mod events;
 mod exec;
+mod files;
 mod foreground;
 pub(crate) mod launch;
 mod offload;
 mod pod;
 mod ps;
 mod restore;
+mod rollback;
 pub(crate) mod rootless;
+mod suspension;
 
 use std::path::Path;
 use std::time::Duration;
 
 use pvisor_protocol::{Channel, Reply, Request, run_hooks};
+use pvisor_workspace::record::LaterRule;
 use serde::Serialize;
 
+pub use self::checkpoint::CheckpointOptions;
 pub use self::create::CreateOptions;
 pub(crate) use self::create::Staging;
 pub(crate) use self::events::CGROUP_FILES;
@@ -26,6 +31,7 @@ pub use self::events::{Event, Figures};
 pub use self::exec::ExecOptions;
 pub use self::foreground::Running;
 pub use self::offload::Sandbox;
+pub(crate) use self::restore::{Heritage, Start};
 use crate::error::Context;
 use crate::monitor::{Condition, Monitor};
 use crate::oci::{self, Resources};
@@ -39,7 +45,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Container {
-    dir: StateDir,
+    pub(crate) dir: StateDir,
     pub(crate) record: Record,
 }
 
@@ -199,7 +205,7 @@ impl Container {
         self.dir.save(&self.record)
     }
 
-    pub(crate) fn change_egress(&self, allows: bool, rule: &crate::Rule) -> Result<()> {
+    pub(crate) fn change_egress(&mut self, allows: bool, rule: &crate::Rule) -> Result<()> {
         self.require_alive()?;
         if self.record.allow.is_none() {
             return Err(Error::Reported(format!(
@@ -208,7 +214,11 @@ impl Container {
                 self.dir.id
             )));
         }
-        Monitor::connect(&self.dir)?.change_egress(allows, rule.to_string())
+        let _lock = self.lock()?;
+        Monitor::connect(&self.dir)?.change_egress(allows, rule.to_string())?;
+        // For the VMs that a fork or a rollback makes.
+        self.record.later.push(LaterRule { allows, rule: rule.to_string() });
+        self.dir.save(&self.record)
     }
 
     pub fn inspect(&self) -> Result<Inspection> {
@@ -253,7 +263,7 @@ impl Container {
     }
 
     /// Takes the lock, and reads the record again under it.
-    fn lock(&mut self) -> Result<std::fs::File> {
+    pub(crate) fn lock(&mut self) -> Result<std::fs::File> {
         let lock = self.dir.lock()?;
         self.record = self.dir.load()?;
         Ok(lock)
@@ -263,7 +273,7 @@ impl Container {
         Error::NotRunning { id: self.dir.id.clone() }
     }
 
-    fn require_alive(&self) -> Result<Status> {
+    pub(crate) fn require_alive(&self) -> Result<Status> {
         match self.record.status() {
             Status::Stopped => Err(self.not_running()),
             Status::Creating => {

@@ -75,6 +75,11 @@ impl Blueprint {
         Self { engine, kernel, guest_init, shape, boot_timeout, offload, member, egress, source }
     }
 
+    /// The directory of its sharing group, and its name there.
+    pub fn pool(&self) -> Option<(PathBuf, String)> {
+        self.offload.pool().map(|dir| (dir, self.member.clone()))
+    }
+
     pub fn with_egress(self, egress: Option<Vec<Rule>>) -> Self {
         Self { egress, ..self }
     }
@@ -96,7 +101,9 @@ impl Blueprint {
         match &self.source {
             Source::Kernel => Vec::new(),
             Source::Template(template) => vec![template.memory.as_raw_fd()],
-            Source::Checkpoint(saved) => vec![saved.memory.as_raw_fd(), saved.files.as_raw_fd()],
+            Source::Checkpoint(saved) => {
+                saved.memory.iter().chain([&saved.files]).map(AsRawFd::as_raw_fd).collect()
+            }
         }
     }
 

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use pvisor_memory::Layout;
 use pvisor_protocol::{Channel, describe};
 
 use super::{Condition, ExportKind, Memory, Reply, Request};
 use crate::error::Context;
 use crate::snapshot::SavedContainer;
 use crate::state::{MONITOR_SOCKET, StateDir};
-use crate::{Error, Result};
+use crate::{Error, Result, log, printable};
 
 /// How long a monitor that has dropped a session gets to say why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -78,13 +79,42 @@ impl Monitor {
         }
     }
 
+    /// Returns the parts that it needs of the checkpoint whose inventory is `earlier`.
     pub fn save(
         &self,
         container: SavedContainer,
         pipes: &[BorrowedFd<'_>],
+        earlier: Option<BorrowedFd<'_>>,
         timeout: Duration,
-    ) -> Result<()> {
-        self.ask(&Request::Save { container, timeout }, pipes).map(drop)
+    ) -> Result<Vec<u16>> {
+        let request = match earlier {
+            Some(_) => Request::SaveSince { container, timeout },
+            None => Request::Save { container, timeout },
+        };
+        match self.ask(&request, &[pipes, earlier.as_slice()].concat())? {
+            Reply::Kept(parts) => Ok(parts),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    pub fn branch(
+        &self,
+        container: SavedContainer,
+        files: &[BorrowedFd<'_>],
+        timeout: Duration,
+    ) -> Result<(Layout, Vec<OwnedFd>)> {
+        match self.exchange(&Request::Branch { container, timeout }, files)? {
+            (Reply::Layout(layout), layers) => Ok((layout, layers)),
+            (other, _) => Err(unexpected(&other)),
+        }
+    }
+
+    /// A guest from an earlier release's checkpoint cannot, so that is only a warning.
+    pub fn rename(&self, container: String, name: String) -> Result<()> {
+        if let Reply::Warning(Some(reason)) = self.ask(&Request::Rename { container, name }, &[])? {
+            log::warn(format_args!("the container keeps its host name: {}", printable(&reason)));
+        }
+        Ok(())
     }
 
     /// Returns a warning, if there is one.
@@ -138,8 +168,13 @@ impl Monitor {
     }
 
     fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply> {
-        match self.0.send_with(request, fds).and_then(|()| self.0.recv::<Result<Reply, String>>()) {
-            Ok(answer) => answer.map_err(Error::Reported),
+        Ok(self.exchange(request, fds)?.0)
+    }
+
+    fn exchange(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
+        match self.0.send_with(request, fds).and_then(|()| self.0.recv_with::<Result<_, String>>())
+        {
+            Ok((answer, fds)) => Ok((answer.map_err(Error::Reported)?, fds)),
             Err(error) => Err(self.explain(&error)),
         }
     }

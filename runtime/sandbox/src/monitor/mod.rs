@@ -35,7 +35,7 @@ pub struct Shape {
     pub max_memory: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ExportKind {
     Rootfs,
     Volume {
@@ -93,6 +93,21 @@ enum Request {
     },
     /// Gives the egress policy its `resolv.conf` and `hosts`.
     Resolver([String; 2]),
+    /// `Save`, without what an earlier checkpoint has. The inventory of that comes last.
+    SaveSince {
+        container: SavedContainer,
+        timeout: Duration,
+    },
+    /// Sets the guest aside for a fork. Three files come with it, and the layers with the answer.
+    Branch {
+        container: SavedContainer,
+        timeout: Duration,
+    },
+    /// Sets a container's host name.
+    Rename {
+        container: String,
+        name: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -106,6 +121,9 @@ enum Reply {
     /// A [`Condition`] as JSON, which can gain fields.
     Condition(String),
     Figures(Option<BTreeMap<String, String>>),
+    /// The parts of the earlier checkpoint that a new one needs.
+    Kept(Vec<u16>),
+    Layout(pvisor_memory::Layout),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,6 +132,7 @@ pub enum Origin {
     Boot,
     Template,
     Checkpoint,
+    Fork,
 }
 
 /// Where a VM came from, and where its memory is. Sizes are in bytes.

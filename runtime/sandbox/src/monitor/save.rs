@@ -1,16 +1,16 @@
-//! Taking snapshots: a template's, and a checkpoint.
+//! Taking snapshots: a template's, a checkpoint, and a fork's.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
-use pvisor_memory::Base;
+use pvisor_memory::{Base, GoOn, GuestRam, Layout, PageIndex};
 use pvisor_protocol::{Chore, Survey, describe};
 use pvisor_vmm::{Barrier, Snapshot, Vm};
 
 use super::blueprint::{Blueprint, Source};
 use super::{Shape, start};
-use crate::snapshot::{Inventory, SavedContainer, seal};
+use crate::snapshot::{Inventory, SavedContainer, seal, unseal};
 
 /// The end of the `snapshot_timeout`.
 #[derive(Clone, Copy)]
@@ -73,31 +73,59 @@ pub fn boot_and_save(blueprint: &Blueprint, memory: &File) -> Result<(Snapshot, 
     save().map_err(|error: pvisor_vmm::Error| error.to_string())
 }
 
-/// The container must be suspended. The files are the pipes of a draft.
-pub fn checkpoint(
-    vm: &Vm,
-    (shape, added_blocks): (Shape, u64),
-    container: SavedContainer,
-    [memory, files, inventory]: [File; 3],
-    deadline: Deadline,
-) -> Result<(), String> {
-    let unwritten = |error| format!("cannot write the checkpoint: {}", describe(&error));
-    deadline.ask(vm, &Chore::Trim { drop_cache: true })?;
-    let mut packer = zstd::Encoder::new(&files, 1).map_err(unwritten)?;
-    packer.include_checksum(true).map_err(unwritten)?;
-    let mut nameless = BufWriter::new(packer);
+/// What a suspended container's snapshot is of, and where all but its memory goes.
+pub struct Job {
+    pub shape: Shape,
+    pub added_blocks: u64,
+    pub container: SavedContainer,
+    /// For the bytes of open files that have no name.
+    pub nameless: File,
+    pub inventory: File,
+    pub deadline: Deadline,
+}
 
-    let mut barrier = deadline.barrier(vm)?;
-    let state = barrier
-        .save(&mut Timed(&mut nameless, deadline))
-        .map_err(|error| deadline.explain(error))?;
-    let pages = barrier.ram().save(&memory, &|| deadline.is_ahead());
-    drop(barrier);
+impl Job {
+    /// Returns the parts that it needs of the checkpoint whose inventory is `earlier`.
+    pub fn checkpoint(
+        self,
+        vm: &Vm,
+        memory: File,
+        earlier: Option<File>,
+    ) -> Result<Vec<u16>, String> {
+        let earlier = earlier.map(unseal::<Inventory>).transpose()?.map(|it| it.pages);
+        self.run(vm, |ram, go_on| ram.save_since(earlier.as_ref(), &memory, go_on))
+    }
 
-    let (pages, protocol) =
-        (pages.map_err(|error| deadline.explain(error))?, pvisor_protocol::VERSION);
-    let packer = nameless.into_inner().map_err(|error| error.into_error());
-    packer.and_then(zstd::Encoder::finish).map_err(unwritten)?;
-    let all = Inventory { protocol, container, shape, added_blocks, vm: state, pages };
-    seal(&inventory, &all).map_err(unwritten)
+    pub fn branch(self, vm: &Vm, layer: File) -> Result<(Vec<File>, Layout), String> {
+        // A guest from an earlier release's checkpoint does not know it, and only forks more slowly.
+        let _ = self.deadline.ask(vm, &Chore::ForgetFiles);
+        self.run(vm, |ram, go_on| Ok((PageIndex::default(), ram.branch(layer, go_on)?)))
+    }
+
+    fn run<T>(
+        self,
+        vm: &Vm,
+        save_memory: impl FnOnce(&GuestRam, GoOn<'_>) -> Result<(PageIndex, T), pvisor_memory::Error>,
+    ) -> Result<T, String> {
+        let Self { shape, added_blocks, container, deadline, .. } = self;
+        let unwritten = |error| format!("cannot write the checkpoint: {}", describe(&error));
+        deadline.ask(vm, &Chore::Trim { drop_cache: true })?;
+        let mut packer = zstd::Encoder::new(&self.nameless, 1).map_err(unwritten)?;
+        packer.include_checksum(true).map_err(unwritten)?;
+        let mut nameless = BufWriter::new(packer);
+
+        let mut barrier = deadline.barrier(vm)?;
+        let state = barrier
+            .save(&mut Timed(&mut nameless, deadline))
+            .map_err(|error| deadline.explain(error))?;
+        let saved = save_memory(barrier.ram(), &|| deadline.is_ahead());
+        drop(barrier);
+
+        let ((pages, rest), protocol) =
+            (saved.map_err(|error| deadline.explain(error))?, pvisor_protocol::VERSION);
+        let packer = nameless.into_inner().map_err(|error| error.into_error());
+        packer.and_then(zstd::Encoder::finish).map_err(unwritten)?;
+        let all = Inventory { protocol, container, shape, added_blocks, vm: state, pages };
+        seal(&self.inventory, &all).map(|()| rest).map_err(unwritten)
+    }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use pvisor_net::egress::{BadRule, Resolver};
 use pvisor_net::{Namespace, Network};
-use pvisor_protocol::{Channel, GUEST_PORT};
+use pvisor_protocol::{Channel, Chore, GUEST_PORT};
 use pvisor_vmm::Vm;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
@@ -23,8 +23,11 @@ use super::start::{self, Arrival};
 use super::{Blueprint, Condition, Memory, Origin, Reply, Request, Shape, idle, lock};
 use crate::plan::egress;
 use crate::resources::MEMORY_BLOCK;
-use crate::snapshot::Template;
+use crate::snapshot::{SavedContainer, Template};
 use crate::{log, process, sys};
+
+const NO_DESCRIPTOR: &str = "the monitor has run out of descriptors; raise RLIMIT_NOFILE";
+const RENAME_PATIENCE: Duration = Duration::from_secs(30);
 
 struct Machine {
     vm: Vm,
@@ -49,6 +52,8 @@ struct Lease {
     // The network goes first: what the guest still sends may lead to a socket on a volume.
     network: Option<Arc<Network>>,
     exports: Vec<Arc<Export>>,
+    /// What goes back with the next answer.
+    enclosed: Vec<File>,
 }
 
 /// Becomes the monitor, in a newly forked process. `creator` is its first client.
@@ -114,8 +119,8 @@ impl Machine {
             .take()
             .map(|rules| egress::guard(&rules, id, |it| log::warn(it)))
             .transpose()?;
-        let networks =
-            Networks::new(exports.shared.clone(), arrival.origin() == Origin::Checkpoint, guard);
+        let is_restored = matches!(arrival, Arrival::FromCheckpoint(..));
+        let networks = Networks::new(exports.shared.clone(), is_restored, guard);
         let machine = Self {
             vm,
             shape: blueprint.shape,
@@ -138,7 +143,9 @@ impl Machine {
         let attend = move || {
             let mut lease = Lease::default();
             while let Ok((request, fds)) = client.recv_with() {
-                let _ = client.send(&self.answer(request, fds, &mut lease));
+                let answer = self.answer(request, fds, &mut lease);
+                let files = std::mem::take(&mut lease.enclosed);
+                let _ = client.send_with(&answer, &Vec::from_iter(files.iter().map(File::as_fd)));
             }
             let visit = (!lease.exports.is_empty()).then(|| self.sleeper.visit(&self.vm));
             drop((lease, visit));
@@ -202,8 +209,7 @@ impl Machine {
         lease: &mut Lease,
     ) -> Result<Reply, String> {
         let visit = self.sleeper.visit(&self.vm);
-        let mut descriptor =
-            || fds.pop().ok_or("the monitor has run out of descriptors; raise RLIMIT_NOFILE");
+        let mut descriptor = || fds.pop().ok_or(NO_DESCRIPTOR);
         match request {
             Request::Export { name, kind } => {
                 let export = self.exports.add(name, descriptor()?, kind, &self.networks)?;
@@ -231,15 +237,29 @@ impl Machine {
             Request::SyncNetwork { container } => {
                 self.networks.sync(&container).map_err(|error| error.to_string())?;
             }
-            Request::Save { container, timeout } => {
-                let (inventory, files, memory) = (descriptor()?, descriptor()?, descriptor()?);
-                let (_turn, files) =
-                    (self.sleeper.take_turn(&visit), [memory, files, inventory].map(File::from));
-                let size = (self.shape, self.grow(0).blocks.len() as u64);
-                let saved =
-                    save::checkpoint(&self.vm, size, container, files, Deadline::after(timeout));
+            Request::Save { container, timeout } | Request::SaveSince { container, timeout } => {
+                let (_turn, mut files) =
+                    (self.sleeper.take_turn(&visit), fds.into_iter().map(File::from));
+                let (memory, job) = self.job(container, timeout, &mut files)?;
+                let kept = job.checkpoint(&self.vm, memory, files.next());
                 sys::trim_heap();
-                saved?;
+                return kept
+                    .map(|kept| if kept.is_empty() { Reply::Done } else { Reply::Kept(kept) });
+            }
+            Request::Branch { container, timeout } => {
+                let (_turn, mut files) =
+                    (self.sleeper.take_turn(&visit), fds.into_iter().map(File::from));
+                let (layer, job) = self.job(container, timeout, &mut files)?;
+                let branched = job.branch(&self.vm, layer);
+                sys::trim_heap();
+                let layout;
+                (lease.enclosed, layout) = branched?;
+                return Ok(Reply::Layout(layout));
+            }
+            Request::Rename { container, name } => {
+                let chore = Chore::Rename { container, name };
+                let failure = Deadline::after(RENAME_PATIENCE).ask(&self.vm, &chore).err();
+                return Ok(Reply::Warning(failure));
             }
             Request::Wake => {
                 let _turn = self.sleeper.take_turn(&visit);
@@ -257,6 +277,20 @@ impl Machine {
             }
         }
         Ok(Reply::Done)
+    }
+
+    /// Takes the first three of `files`, and returns the one for the memory.
+    fn job(
+        &self,
+        container: SavedContainer,
+        timeout: Duration,
+        files: &mut impl Iterator<Item = File>,
+    ) -> Result<(File, save::Job), String> {
+        let mut next = || files.next().ok_or(NO_DESCRIPTOR);
+        let (memory, nameless, inventory) = (next()?, next()?, next()?);
+        let (shape, added_blocks) = (self.shape, self.grow(0).blocks.len() as u64);
+        let deadline = Deadline::after(timeout);
+        Ok((memory, save::Job { shape, added_blocks, container, nameless, inventory, deadline }))
     }
 
     /// For when the first container exists, and nothing of its workload has run.

@@ -52,12 +52,17 @@ pub fn start(blueprint: &mut Blueprint) -> Result<(Vm, Exports, Arrival), String
         }
         Source::Checkpoint(saved) => {
             let (exports, inventory) = (new_exports()?, &saved.inventory);
-            let contents = Contents::Pages(&saved.memory, &inventory.pages);
+            let contents = match &saved.layout {
+                Some(layout) => Contents::Layers(&saved.memory, layout),
+                None => Contents::Parts(&saved.memory, &inventory.pages),
+            };
             let restored =
                 Vm::restore(blueprint.config(&exports), &inventory.vm, contents, |_, _| false);
             let (vm, missed) = restored.map_err(|error| refusal(&saved, &error))?;
             // The memory has been read, and its page cache would count against the container.
-            let _ = rustix::fs::fadvise(&saved.memory, 0, None, rustix::fs::Advice::DontNeed);
+            for part in saved.memory.iter().filter(|_| saved.layout.is_none()) {
+                let _ = rustix::fs::fadvise(part, 0, None, rustix::fs::Advice::DontNeed);
+            }
             Ok((vm, exports, Arrival::FromCheckpoint(missed, saved)))
         }
     }
@@ -70,7 +75,10 @@ fn refusal(checkpoint: &Checkpoint, error: &pvisor_vmm::Error) -> String {
         }
         _ => "",
     };
-    format!("cannot restore the checkpoint {:?}: {error}{remedy}", checkpoint.dir)
+    match checkpoint.layout {
+        Some(_) => format!("cannot go on from the parent: {error}"),
+        None => format!("cannot restore the checkpoint {:?}: {error}{remedy}", checkpoint.dir),
+    }
 }
 
 impl Arrival {
@@ -78,6 +86,7 @@ impl Arrival {
         match self {
             Self::Booting(_) => Origin::Boot,
             Self::FromTemplate(..) => Origin::Template,
+            Self::FromCheckpoint(_, saved) if saved.layout.is_some() => Origin::Fork,
             Self::FromCheckpoint(..) => Origin::Checkpoint,
         }
     }

@@ -2,13 +2,15 @@
 
 mod resolve;
 
+use std::ffi::CString;
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use rustix::mount::{
-    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
-    OpenTreeFlags, UnmountFlags,
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
+    MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 use rustix::thread::UnshareFlags;
 
@@ -58,4 +60,34 @@ pub fn change_root() -> io::Result<()> {
         Err(errno) => return Err(errno.into()),
     }
     std::env::set_current_dir("/")
+}
+
+/// Each directory is named by a descriptor, since its path may have the options' commas and colons.
+///
+/// Without `volatile`, each first write to a file would wait for the disk, and the end of a run for
+/// all that the whole file system has yet to write.
+pub fn overlay(
+    lower: &[&Path],
+    layer: Option<(&Path, &Path)>,
+    target: &impl AsRawFd,
+) -> io::Result<()> {
+    let mut held = Vec::new();
+    let mut name = |dir: &Path| -> io::Result<String> {
+        held.push(File::open(dir)?);
+        Ok(format!("/proc/self/fd/{}", held[held.len() - 1].as_raw_fd()))
+    };
+    let lower = lower.iter().map(|dir| name(dir)).collect::<io::Result<Vec<_>>>()?.join(":");
+    let mut options = format!("userxattr,index=off,lowerdir={lower}");
+    if let Some((upper, work)) = layer {
+        fs::create_dir(work)?;
+        options += &format!(",volatile,upperdir={},workdir={}", name(upper)?, name(work)?);
+    }
+    let target = format!("/proc/self/fd/{}", target.as_raw_fd());
+    Ok(mount::mount(
+        "overlay",
+        target,
+        "overlay",
+        MountFlags::NOSUID | MountFlags::NODEV,
+        CString::new(options)?.as_c_str(),
+    )?)
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use pvisor_net::egress::{Guard, Resolver, Rule};
 
 use super::Plan;
-use super::mounts::Origin;
+use crate::monitor::Monitor;
 use crate::settings::Settings;
+use crate::state::Record;
 use crate::{Error, Result, oci};
 
 const ANNOTATION: &str = "pvisor.allow";
@@ -63,14 +64,24 @@ pub fn plan(plan: &mut Plan, settings: &Settings) -> Result<Option<Vec<Rule>>> {
     Ok(Some(rules))
 }
 
-/// The container's `resolv.conf` and `hosts`. Docker writes them from a hook, so read them after those.
-pub fn resolver_files(plan: &Plan) -> [String; 2] {
+/// The rules that a container's policy began with, if it has one.
+pub fn of_record(record: &Record) -> Result<Option<Vec<Rule>>> {
+    record.allow.as_ref().map(|it| parse_rules("allow", it.iter().map(String::as_str))).transpose()
+}
+
+/// Gives a new VM's policy its later rules, and the container's `resolv.conf` and `hosts`. Docker
+/// writes those from a hook, so call it after the hooks.
+pub fn equip(record: &Record, config: &oci::Config, monitor: &Monitor) -> Result<()> {
+    if record.allow.is_none() || !record.holds_vm {
+        return Ok(());
+    }
     let read = |file: &str| {
-        let mount = plan.mounts.iter().rfind(|mount| mount.destination == Path::new(file))?;
-        let Origin::Volume { source, is_dir: false } = &mount.origin else { return None };
-        oci::read_text(source).ok()
+        let is_there = |it: &&oci::Mount| Path::new("/").join(&it.destination) == Path::new(file);
+        let source = record.bundle.join(&config.mounts.iter().rfind(is_there)?.source);
+        source.is_file().then(|| oci::read_text(&source).ok())?
     };
-    FILES.map(|file| read(file).unwrap_or_default())
+    monitor.use_resolver(FILES.map(|file| read(file).unwrap_or_default()))?;
+    record.later.iter().try_for_each(|it| monitor.change_egress(it.allows, it.rule.clone()))
 }
 
 /// The rules for the container's record. One that joins a VM gets that VM's, and cannot ask for others.

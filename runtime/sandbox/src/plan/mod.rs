@@ -20,6 +20,10 @@ use crate::error::Context;
 use crate::oci::{self, Config};
 use crate::{Error, Result, log};
 
+/// The annotation that names a registered checkpoint to start from. In a Kubernetes pod, the container
+/// then has a VM of its own, and that has the pod's network.
+pub const CHECKPOINT: &str = "pvisor.checkpoint";
+
 pub struct Plan {
     pub bundle: PathBuf,
     pub rootfs: PathBuf,
@@ -71,8 +75,9 @@ impl Plan {
             })?;
 
         let sandbox = config.sandbox_to_join().filter(|_| for_shim);
-        let namespaces = Namespaces::new(&config.linux, root, sandbox)?;
-        let joins_sandbox = sandbox.is_some();
+        let stands_apart = config.annotations.contains_key(CHECKPOINT);
+        let namespaces = Namespaces::new(&config.linux, root, sandbox, stands_apart)?;
+        let joins_sandbox = sandbox.is_some() && !stands_apart;
         let pod_resources = if for_shim { config.pod_resources()? } else { None };
         let mut devices = Devices::new(&config)?;
         let mounts = mounts::classify(&config.mounts, &bundle, &mut devices)?;

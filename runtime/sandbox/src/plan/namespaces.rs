@@ -62,7 +62,13 @@ pub fn of_process(pid: impl std::fmt::Display) -> Result<BTreeMap<Namespace, u64
 
 impl Namespaces {
     /// With a `sandbox`, the container joins its VM even if they share no namespace.
-    pub fn new(linux: &oci::Linux, root: &Path, sandbox: Option<&str>) -> Result<Self> {
+    /// If it `stands_apart`, it is instead that pod's only container, and has a VM of its own.
+    pub fn new(
+        linux: &oci::Linux,
+        root: &Path,
+        sandbox: Option<&str>,
+        stands_apart: bool,
+    ) -> Result<Self> {
         let listed = list(linux)?;
         let host = of_process("self")?;
         let mut sources = BTreeMap::new();
@@ -84,6 +90,9 @@ impl Namespaces {
 
         let is_alone = wanted.is_empty() && sandbox.is_none();
         let mut others = if is_alone { Vec::new() } else { running(root)? };
+        let pod = sandbox.filter(|_| stands_apart);
+        pod.map_or(Ok(()), |pod| require_empty(pod, &std::mem::take(&mut others)))?;
+        let sandbox = sandbox.filter(|_| pod.is_none());
         let is_in = |other: &Record, kind, inode| other.namespaces.get(kind) == Some(inode);
         let shares = |other: &&Record| wanted.iter().any(|(kind, inode)| is_in(other, kind, inode));
         let companion = match sandbox {
@@ -113,6 +122,7 @@ impl Namespaces {
                 if matches!(source, Source::Host) { host.get(kind) } else { wanted.get(kind) };
             match others.iter().find(|other| inode.is_some_and(|inode| is_in(other, kind, inode))) {
                 Some(owner) => joins.push((*kind, owner.guest_name.clone())),
+                None if pod.is_some() && *kind == Namespace::Ipc => {}
                 None if inode.is_some() => check_unshared(*kind)?,
                 None => {}
             }
@@ -224,6 +234,20 @@ fn running(root: &Path) -> Result<Vec<Record>> {
     Ok(records
         .filter(|record| !matches!(record.status(), Status::Creating | Status::Stopped))
         .collect())
+}
+
+fn require_empty(pod: &str, running: &[Record]) -> Result<()> {
+    let is_in_it = |other: &Record| {
+        let sandbox = other.annotations.get("io.kubernetes.cri.sandbox-id");
+        !other.is_sandbox && sandbox.is_some_and(|id| id == pod)
+    };
+    if running.iter().any(is_in_it) {
+        let reason = "its container has a VM of its own, with the pod's network";
+        let field =
+            format!("a second container in a pod with the annotation {}", super::CHECKPOINT);
+        return Err(Error::unsupported(field, reason, "put the other into a pod of its own"));
+    }
+    Ok(())
 }
 
 /// Decides about a namespace that exists on the host, and that no container of the VM has.

@@ -12,7 +12,7 @@ use pvisor_vmm::{Engine, MAX_VCPUS};
 use serde::Deserialize;
 
 pub use self::images::ImageSettings;
-use crate::plan::egress;
+use crate::plan::{CHECKPOINT, egress};
 use crate::{Error, Result, oci, process};
 
 pub const SYSTEM_FILE: &str = "/etc/pvisor/config.toml";
@@ -22,6 +22,7 @@ const MIB: u64 = 1 << 20;
 const MIN_MEMORY: u64 = 16 * MIB;
 /// The one profile that needs no definition. It turns on the setting of the same name.
 const SHARED_BACKING: &str = "shared_backing";
+const NO_CHECKPOINT: &str = "none";
 const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Debug)]
@@ -42,6 +43,8 @@ pub struct Settings {
     /// With it, every VM has an egress policy.
     pub allow: Option<Vec<Rule>>,
     pub stage_dir: PathBuf,
+    /// The checkpoints that an annotation may choose, by name.
+    pub checkpoints: BTreeMap<String, PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,6 +94,7 @@ struct Layer {
     lazy_repositories: Option<Vec<String>>,
     allow: Option<Vec<String>>,
     stage_dir: Option<PathBuf>,
+    checkpoints: BTreeMap<String, PathBuf>,
     profiles: BTreeMap<String, Layer>,
 }
 
@@ -153,6 +157,7 @@ impl Settings {
             images: ImageSettings::new(place("XDG_CACHE_HOME", ".cache", "/var/cache", "registry")),
             allow: None,
             stage_dir: place("XDG_STATE_HOME", ".local/state", "/var/lib", "sandboxes"),
+            checkpoints: BTreeMap::new(),
         };
         let mut chosen = Vec::new();
         for path in files {
@@ -187,6 +192,14 @@ impl Settings {
             }
         }
         self.images.apply(&layer)?;
+        for (name, path) in layer.checkpoints {
+            if !path.is_absolute() || name == NO_CHECKPOINT {
+                let problem =
+                    format!("give an absolute path, under a name other than {NO_CHECKPOINT:?}");
+                return Err(Error::invalid(format!("checkpoints.{name}"), problem));
+            }
+            self.checkpoints.insert(name, path);
+        }
         self.kernel = layer.kernel.or(self.kernel.take());
         layer.stage_dir.into_iter().for_each(|dir| self.stage_dir = dir);
         if let Some(rules) = layer.allow {
@@ -249,17 +262,28 @@ impl Settings {
                     self.memory = within(&field, memory_size(&field, value)?, self.memory)?;
                 }
                 Some("offload_after") => self.offload.after = idle_time(&field, value)?,
-                // The plan reads it.
-                Some("allow") => {}
+                // These are read where they apply.
+                Some("allow" | "checkpoint") => {}
                 Some(_) => {
-                    let known =
-                        "use pvisor.memory, pvisor.vcpus, pvisor.offload_after or pvisor.allow";
+                    let known = "use pvisor.memory, pvisor.vcpus, pvisor.offload_after, pvisor.allow or pvisor.checkpoint";
                     return Err(Error::invalid(field, known));
                 }
                 None => {}
             }
         }
         Ok(())
+    }
+
+    /// The directory of the registered checkpoint that the annotations choose, if they do.
+    pub fn checkpoint(&self, annotations: &BTreeMap<String, String>) -> Result<Option<PathBuf>> {
+        let find = |name: &String| {
+            let problem = format!(
+                "no checkpoint {name:?} is registered; add it under [checkpoints] in pVisor's config.toml"
+            );
+            let unknown = Error::invalid(format!("annotation {CHECKPOINT:?}"), problem);
+            self.checkpoints.get(name).cloned().ok_or(unknown)
+        };
+        annotations.get(CHECKPOINT).filter(|name| *name != NO_CHECKPOINT).map(find).transpose()
     }
 
     /// How many vCPUs a VM gets, unless its limits ask for more.
@@ -405,6 +429,7 @@ mod tests {
             ("kernel = 'k'", "kernel"),
             ("store_dir = 's'", "store_dir"),
             ("stage_dir = 's'", "stage_dir"),
+            ("checkpoints = { warm = 'w' }", "checkpoints.warm"),
             ("allow = ['https://a.test']", "allow"),
             ("offload_after = '1ms'", "offload_after"),
             ("sharing_group = '../x'", "sharing_group"),

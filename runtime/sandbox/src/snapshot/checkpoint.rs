@@ -1,28 +1,25 @@
-//! A checkpoint's directory. The inventory names the other two files, so replacing it is all that
-//! it takes to replace the checkpoint.
+//! A saved container, opened: a checkpoint on disk, or what a fork has set aside.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Seek};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::thread;
 
-use pvisor_memory::PageIndex;
+use pvisor_memory::{Layout, PageIndex};
 use serde::{Deserialize, Serialize};
 
 use super::envelope::{damaged, unseal};
+use super::parts::{self, INVENTORY, MEMORY, NAMELESS, is_tag};
+use super::{Draft, Trees};
 use crate::error::Context;
-use crate::id::random_name;
 use crate::monitor::Shape;
 use crate::resources::MEMORY_BLOCK;
 use crate::state::Wiring;
 use crate::{Error, Result};
 
-/// CRIU's name, which Podman looks for.
-const INVENTORY: &str = "inventory.img";
-/// The guest's memory, the bytes of open files that have no name, and the inventory as a draft.
-const PARTS: [&str; 3] = ["memory", "files", "inventory"];
+/// After a checkpoint with this many parts of a kind, the next is whole again.
+const MAX_PARTS: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 pub struct Inventory {
@@ -51,48 +48,32 @@ impl Inventory {
     }
 }
 
-fn part(dir: &Path, kind: &str, tag: &str) -> PathBuf {
-    dir.join(format!("{kind}-{tag}.img"))
-}
-
-fn is_tag(text: &str) -> bool {
-    text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-fn remove_parts(dir: &Path, is_unwanted: impl Fn(&str) -> bool) {
-    let tag_of = |entry: io::Result<fs::DirEntry>| {
-        let name = entry.ok()?.file_name().into_string().ok()?;
-        let (kind, tag) = name.strip_suffix(".img")?.split_once('-')?;
-        (PARTS.contains(&kind) && is_tag(tag) && is_unwanted(tag)).then(|| tag.to_owned())
-    };
-    for tag in fs::read_dir(dir).into_iter().flatten().filter_map(tag_of).collect::<Vec<_>>() {
-        PARTS.iter().for_each(|kind| _ = fs::remove_file(part(dir, kind, &tag)));
-    }
-}
-
 /// A checkpoint of which all but the memory has been checked. Loading that checks it.
 pub struct Checkpoint {
     pub dir: PathBuf,
     pub inventory: Inventory,
-    pub memory: File,
+    /// Its parts, or for a fork its layers.
+    pub memory: Vec<File>,
+    /// Only a fork has it, in place of the inventory's pages.
+    pub layout: Option<Layout>,
     pub files: File,
+}
+
+/// A descriptor of our own for the same file, which cannot write.
+fn reopen(file: &impl AsRawFd) -> io::Result<File> {
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 impl Checkpoint {
     pub fn open(dir: &Path) -> Result<Self> {
-        let open = |path: &Path, missing: String| {
-            // Opening a FIFO would wait for a writer.
-            match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    Err(Error::file(dir, missing))
-                }
-                opened => opened.cannot(format_args!("open {path:?}")),
-            }
-        };
+        Ok(Self::open_with_inventory(dir)?.0)
+    }
+
+    fn open_with_inventory(dir: &Path) -> Result<(Self, File)> {
         let path = dir.join(INVENTORY);
         let missing = format!("it has no {INVENTORY}; give the --image-path of a checkpoint");
-        let inventory: Inventory =
-            unseal(open(&path, missing)?).map_err(|e| Error::file(&path, e))?;
+        let sealed = parts::open(&path)?.ok_or_else(|| Error::file(dir, missing))?;
+        let inventory: Inventory = unseal(&sealed).map_err(|e| Error::file(&path, e))?;
         let SavedContainer { tag, guest_name, .. } = &inventory.container;
         if inventory.protocol != pvisor_protocol::VERSION {
             let problem = "its guest is of another release; restore it with the one that wrote it";
@@ -101,106 +82,92 @@ impl Checkpoint {
         if !is_tag(tag) || !is_tag(guest_name) || inventory.shape.emulated {
             return Err(Error::file(&path, damaged("it names what no checkpoint has")));
         }
-        let [memory, files] = [PARTS[0], PARTS[1]].map(|kind| {
-            open(&part(dir, kind, tag), damaged(format_args!("{kind}-{tag}.img is missing")))
-        });
-        let (memory, mut files) = (memory?, files?);
+        let memory = parts::open_all(dir, MEMORY, tag, inventory.pages.parts())?;
+        let mut files = parts::open_all(dir, NAMELESS, tag, 1)?.remove(0);
         let read = Self::unpack(&files).and_then(|mut all| io::copy(&mut all, &mut io::sink()));
         let checked = read.and_then(|_| files.rewind());
-        checked.map_err(|error| Error::file(part(dir, PARTS[1], tag), damaged(error)))?;
-        Ok(Self { dir: dir.to_owned(), inventory, memory, files })
+        checked.map_err(|error| Error::file(parts::path(dir, NAMELESS, tag, 0), damaged(error)))?;
+        Ok((Self { dir: dir.to_owned(), inventory, memory, layout: None, files }, sealed))
+    }
+
+    /// Has `write` fill three files in `dir`, which have no name and so go with their last user: a
+    /// layer of memory, the bytes of the guest's nameless files, and the inventory.
+    pub fn of_fork(
+        dir: &Path,
+        write: impl FnOnce(&[BorrowedFd<'_>]) -> Result<(Layout, Vec<OwnedFd>)>,
+    ) -> Result<Self> {
+        let action = format!("write to {dir:?} (see `store_dir`)");
+        DirBuilder::new().recursive(true).mode(0o700).create(dir).cannot(&action)?;
+        let mut options = File::options();
+        options.read(true).write(true).custom_flags(libc::O_TMPFILE).mode(0o600);
+        let new = || options.open(dir).cannot(&action);
+        let all = [new()?, new()?, new()?];
+        let (layout, layers) = write(&all.each_ref().map(AsFd::as_fd)).map_err(|error| {
+            Error::Reported(format!(
+                "cannot set the parent aside in {dir:?} (see `store_dir`): {error}"
+            ))
+        })?;
+        let memory = layers.iter().map(reopen).collect::<io::Result<_>>().cannot(&action)?;
+        let [_, files, sealed] = all;
+        let inventory =
+            unseal(reopen(&sealed).cannot(&action)?).map_err(|it| Error::file(dir, it))?;
+        Ok(Self { dir: dir.to_owned(), inventory, memory, layout: Some(layout), files })
+    }
+
+    /// Lets this process read it from the start, whatever others do that have inherited it too.
+    pub fn part_from_others(&mut self) -> Result<()> {
+        self.files = reopen(&self.files).cannot("open what the fork has set aside")?;
+        Ok(())
     }
 
     /// The stream that the file servers wrote into `files`.
     pub fn unpack(files: &File) -> io::Result<impl Read> {
         zstd::Decoder::new(files)
     }
-}
 
-/// A checkpoint that is being written. Dropping it removes that, and keeps an earlier one.
-pub struct Draft {
-    pub tag: String,
-    dir: PathBuf,
-    /// The directory, locked against another checkpoint's clearing up.
-    held: File,
-    is_new_dir: bool,
-    files: Vec<File>,
-}
-
-impl Draft {
-    pub fn new(dir: &Path) -> Result<Self> {
-        let action = format!("write a checkpoint in {dir:?}");
-        let is_new_dir = !dir.exists();
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).cannot(&action)?;
-        let held = File::open(dir).cannot(&action)?;
-        if let Err(fs::TryLockError::WouldBlock) = held.try_lock() {
-            return Err(Error::file(dir, "another checkpoint is being written there; wait for it"));
-        }
-        // What a command that was killed has left.
-        remove_parts(dir, |tag| part(dir, PARTS[2], tag).exists());
-        let (tag, files) = (random_name()?, Vec::new());
-        let mut draft = Self { tag, dir: dir.to_owned(), held, is_new_dir, files };
-        for kind in PARTS {
-            let path = part(dir, kind, &draft.tag);
-            draft.files.push(
-                File::options()
-                    .write(true)
-                    .create_new(true)
-                    .mode(0o600)
-                    .open(path)
-                    .cannot(&action)?,
-            );
-        }
-        Ok(draft)
+    pub fn check_memory(&self) -> Result<()> {
+        let checked = self.inventory.pages.check(&self.memory);
+        checked.map_err(|error| Error::file(&self.dir, damaged(error)))
     }
 
-    /// Copies what `write` sends down three pipes: the memory, the files without a name, and the
-    /// inventory. Were the monitor to write the files, they would count against the container's
-    /// memory limit, and on tmpfs could have the VM killed.
-    pub fn fill(&self, write: impl FnOnce(&[BorrowedFd<'_>]) -> Result<()>) -> Result<()> {
-        let action = format!("write a checkpoint in {:?}", self.dir);
-        thread::scope(|scope| {
-            let (mut pipes, mut copies) = (Vec::new(), Vec::new());
-            for mut file in &self.files {
-                let (mut reader, writer) = io::pipe().cannot(&action)?;
-                let _ = rustix::pipe::fcntl_setpipe_size(&writer, 1 << 20);
-                let copy = move || io::copy(&mut reader, &mut file);
-                copies.push(thread::Builder::new().spawn_scoped(scope, copy).cannot(&action)?);
-                pipes.push(writer);
-            }
-            let written = write(&pipes.iter().map(AsFd::as_fd).collect::<Vec<_>>());
-            drop(pipes);
-            // The writer only sees a broken pipe where we see the cause.
-            for copy in copies {
-                copy.join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                    .cannot(&action)?;
-            }
-            written
-        })
-    }
-
-    pub fn commit(mut self) -> Result<()> {
-        let action = format!("write a checkpoint in {:?}", self.dir);
-        self.files.iter().chain([&self.held]).try_for_each(File::sync_all).cannot(&action)?;
-        fs::rename(part(&self.dir, PARTS[2], &self.tag), self.dir.join(INVENTORY))
-            .cannot(&action)?;
-        self.files.clear();
-        self.is_new_dir = false;
-        self.held.sync_all().cannot(&action)?;
-        remove_parts(&self.dir, |tag| tag != self.tag);
-        Ok(())
+    pub fn require_shape(&self, wanted: Shape) -> Result<()> {
+        let describe = |it: Shape| format!("{} vCPUs and {} MiB", it.vcpus, it.boot_memory >> 20);
+        let (own, wanted) = (describe(self.inventory.shape), describe(wanted));
+        if own == wanted {
+            return Ok(());
+        }
+        let problem = format!(
+            "it was made for a VM of {own}, and this container's has {wanted}; give both the same \
+             limits and settings"
+        );
+        Err(Error::file(&self.dir, problem))
     }
 }
 
-impl Drop for Draft {
-    fn drop(&mut self) {
-        for kind in &PARTS[..self.files.len()] {
-            let _ = fs::remove_file(part(&self.dir, kind, &self.tag));
-        }
-        if self.is_new_dir {
-            let _ = fs::remove_dir(&self.dir);
-        }
+/// A container's last checkpoint, whose parts the next can go on using.
+pub struct Earlier {
+    pub inventory: File,
+    memory: Vec<File>,
+    pub trees: Trees,
+}
+
+impl Earlier {
+    /// Nothing if it has gone, or been touched since it was written.
+    pub fn open(dir: &Path) -> Option<Self> {
+        let (checkpoint, inventory) = Checkpoint::open_with_inventory(dir).ok()?;
+        let (trees, sealed) = (checkpoint.trees().ok()?, inventory.metadata().ok()?);
+        let is_older = |part: &File| {
+            let committed = (sealed.ctime(), sealed.ctime_nsec());
+            part.metadata().is_ok_and(|it| (it.mtime(), it.mtime_nsec()) <= committed)
+        };
+        let is_good = |parts: &[File]| parts.len() < MAX_PARTS && parts.iter().all(is_older);
+        let inventory = reopen(&inventory).ok()?;
+        let is_good = is_good(&checkpoint.memory) && is_good(&trees.packs);
+        is_good.then_some(Self { inventory, memory: checkpoint.memory, trees })
+    }
+
+    pub fn lend_memory(&self, draft: &mut Draft, kept: &[u16]) -> Result<()> {
+        draft.adopt(MEMORY, &self.memory, kept)
     }
 }
 
@@ -215,22 +182,5 @@ mod tests {
         let stored: ciborium::Value = unseal(fixture).unwrap();
         assert!(ciborium::Value::serialized(&inventory).unwrap() == stored);
         assert_eq!((inventory.shape.vcpus, inventory.protocol), (2, pvisor_protocol::VERSION));
-    }
-
-    #[test]
-    fn a_draft_clears_away_an_abandoned_one_and_leaves_nothing_itself() {
-        let dir = tempfile::tempdir().unwrap();
-        let kept = ["inventory.img", "memory-0123456789abcdef.img", "notes-0123456789abcdee.img"];
-        kept.iter().for_each(|name| fs::write(dir.path().join(name), "").unwrap());
-        let mut abandoned = Draft::new(dir.path()).unwrap();
-        abandoned.files.clear();
-        drop(abandoned);
-
-        drop(Draft::new(dir.path()).unwrap());
-
-        let mut left: Vec<_> =
-            fs::read_dir(dir.path()).unwrap().map(|e| e.unwrap().file_name()).collect();
-        left.sort();
-        assert_eq!(left, kept);
     }
 }

@@ -2,8 +2,12 @@
 
 mod checkpoint;
 mod envelope;
+mod parts;
 mod template;
+mod trees;
 
-pub use self::checkpoint::{Checkpoint, Draft, Inventory, SavedContainer};
-pub use self::envelope::seal;
+pub use self::checkpoint::{Checkpoint, Earlier, Inventory, SavedContainer};
+pub use self::envelope::{seal, unseal};
+pub use self::parts::Draft;
 pub use self::template::Template;
+pub use self::trees::{Tree, Trees};

@@ -5,6 +5,7 @@
 
 mod confine;
 mod foreground;
+mod fork;
 mod image;
 mod network;
 mod options;
@@ -19,8 +20,11 @@ mod vm;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
+use pvisor_workspace::record::Record;
 use pvisor_workspace::{Access, Changes, Stage, Stages, Summary};
 
+use self::fork::Inherited;
+pub use self::fork::Recipe;
 pub use self::image::{ImageMounter, MountedImage};
 pub use self::options::{ExtraMount, Publication, SandboxOptions};
 pub use self::replay::Replay;
@@ -74,21 +78,39 @@ impl Runtime {
         }
         user::take_charge()?;
         let stages = Stages::new(settings.stage_dir.clone());
-        let (name, mut stage) = open_stage(&stages, &settings.stage_dir, &user, &options)?;
-        let is_new = stage.last_record().is_none();
+        let (name, stage) = open_stage(&stages, &settings.stage_dir, &user, &options)?;
         vm::remove_stale(self, &name, &stage.scratch())?;
+        self.conduct((name, stage, &settings.stage_dir), &user, &options, None, mounter)
+    }
 
-        let record = run::new_record(&stage, &options);
-        let (record_path, last_record) =
-            (stages.new_record_path(stage.name())?, stage.last_record().map(Path::to_owned));
-        let since = stage.begin(record_path.clone())?;
+    /// One run, and what it leaves of the stage.
+    fn conduct(
+        &self,
+        (name, mut stage, stage_dir): (ContainerId, Stage, &Path),
+        user: &User,
+        options: &SandboxOptions,
+        inherited: Option<Inherited<'_>>,
+        mounter: ImageMounter<'_>,
+    ) -> Result<SandboxRun> {
+        let record_path = Stages::new(stage_dir.into()).new_record_path(stage.name())?;
+        let (last_record, is_child) =
+            (stage.last_record().map(Path::to_owned), inherited.is_some());
+        let is_new = last_record.is_none();
+        let (record, since) = match &inherited {
+            Some(Inherited { record, .. }) => {
+                let record = Record { stage: stage.name().into(), ..Record::clone(record) };
+                (record, stage.go_on(record_path.clone())?)
+            }
+            None => (run::new_record(&stage, options), stage.begin(record_path.clone())?),
+        };
         log::phase("stage-opened");
-        let (user, options) = (&user, &options);
         let mut session = Session {
             runtime: self,
             stage: &stage,
+            stage_dir,
             user,
             options,
+            inherited,
             record,
             record_path,
             since,
@@ -109,7 +131,8 @@ impl Runtime {
             log::warn(error);
         }
         let is_empty = ended.is_ok() && changes.is_empty() && stage.too_deep().next().is_none();
-        if is_new && is_empty && (options.name.is_none() || !has_started) {
+        let is_wanted = has_started && options.name.is_some();
+        if (is_new && is_empty && !is_wanted) || (is_child && !has_started) {
             stage.remove()?;
         }
         log::phase("settled");
@@ -166,7 +189,7 @@ impl Runtime {
         let stages = self.stages()?;
         let container = self.find(prefix).map(|it| (it.record.id == *prefix, it));
         match (stages.find(prefix.as_str()), container) {
-            (Ok(name), Ok((true, container))) if name != prefix.as_str() => {
+            (Ok(name), Ok((true, mut container))) if name != prefix.as_str() => {
                 container.change_egress(allows, rule)
             }
             (Ok(name), _) => network::change(&name, &stages.scratch_of(&name), allows, rule),
@@ -189,6 +212,14 @@ fn new_name(workspace: &Path) -> Result<ContainerId> {
     format!("{}-{:.6}", if start.is_empty() { "stage" } else { &start }, random_name()?).parse()
 }
 
+fn check_name(field: &str, name: &ContainerId) -> Result<()> {
+    if name.as_str().len() > LONGEST_NAME || name.as_str().starts_with('-') {
+        let problem = format!("use at most {LONGEST_NAME} characters, and no - at the start");
+        return Err(Error::invalid(field, problem));
+    }
+    Ok(())
+}
+
 fn open_stage(
     stages: &Stages,
     stage_dir: &Path,
@@ -198,12 +229,7 @@ fn open_stage(
     let given = options.workspace.as_deref().unwrap_or(Path::new("."));
     let workspace = given.canonicalize().cannot(format_args!("find the workspace {given:?}"))?;
     let name = options.name.clone().map_or_else(|| new_name(&workspace), Ok)?;
-    if name.as_str().len() > LONGEST_NAME || name.as_str().starts_with('-') {
-        return Err(Error::invalid(
-            "--name",
-            format!("use at most {LONGEST_NAME} characters, and no - at the start"),
-        ));
-    }
+    check_name("--name", &name)?;
     let check = || {
         let holds = |dir: &Path| dir.canonicalize().is_ok_and(|dir| dir.starts_with(&workspace));
         let problem = if !workspace.is_dir() || workspace.to_str().is_none() {

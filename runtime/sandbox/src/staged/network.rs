@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 use std::net::TcpListener;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -17,10 +17,13 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::{Publication, SandboxOptions};
 use crate::error::Context;
 use crate::plan::egress;
-use crate::state::by_short_path;
+use crate::settings::read_optional;
+use crate::state::{by_short_path, write_atomically};
 use crate::{Error, Result};
 
 const SOCKET: &str = "control.sock";
+/// The rules that were added during the run, for a fork.
+const LATER: &str = "rules.json";
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Network {
@@ -28,6 +31,7 @@ pub struct Network {
     control: UnixListener,
     published: Vec<(TcpListener, u16)>,
     later: Arc<Mutex<Vec<LaterRule>>>,
+    later_path: PathBuf,
 }
 
 /// The terminal may be raw.
@@ -52,7 +56,13 @@ impl Network {
         let published = options.publish.iter().map(listen).collect::<Result<_>>()?;
         let control = by_short_path(&scratch.join(SOCKET), |path| UnixListener::bind(path));
         let control = control.cannot(format_args!("listen in {scratch:?}"))?;
-        Ok(Self { gateway, control, published, later: Arc::default() })
+        Ok(Self {
+            gateway,
+            control,
+            published,
+            later: Arc::default(),
+            later_path: scratch.join(LATER),
+        })
     }
 
     pub fn namespace(&self) -> BorrowedFd<'_> {
@@ -69,18 +79,22 @@ impl Network {
             .try_for_each(|(listener, port)| self.gateway.publish(listener, port))?;
         let (gateway, later, control) =
             (self.gateway.clone(), self.later.clone(), self.control.try_clone()?);
+        let path = self.later_path.clone();
         let serve = move || {
             for client in control.incoming().flatten().map(Channel::new) {
                 let request = client.set_timeout(Some(PATIENCE)).and_then(|()| client.recv());
                 let Ok::<(bool, String), _>((allows, text)) = request else { continue };
                 let rule = text.parse().map_err(|error: BadRule| error.to_string());
                 let changed = rule.and_then(|rule| gateway.change(allows, rule));
-                if changed.is_ok() {
-                    later
-                        .lock()
-                        .unwrap_or_else(PoisonError::into_inner)
-                        .push(LaterRule { allows, rule: text });
-                }
+                let changed = changed.and_then(|()| {
+                    let mut later = later.lock().unwrap_or_else(PoisonError::into_inner);
+                    later.push(LaterRule { allows, rule: text });
+                    let noted =
+                        write_atomically(&path, serde_json::json!(*later).to_string().as_bytes());
+                    let action =
+                        format!("note the rule in {path:?}, so it holds, but not for forks");
+                    noted.cannot(action).map_err(|error| error.to_string())
+                });
                 let _ = client.send(&changed);
             }
         };
@@ -96,6 +110,13 @@ impl Network {
         record.connections = connections.collect();
         record.run.later.append(&mut self.later.lock().unwrap_or_else(PoisonError::into_inner));
     }
+}
+
+/// The rules that have been added to the sandbox that runs in `scratch`.
+pub fn later_rules(scratch: &Path) -> Result<Vec<LaterRule>> {
+    let path = scratch.join(LATER);
+    let parse = |text: String| serde_json::from_str(&text).map_err(|it| Error::file(&path, it));
+    read_optional(&path)?.map_or(Ok(Vec::new()), parse)
 }
 
 /// Has the sandbox that runs in `scratch` change its policy.

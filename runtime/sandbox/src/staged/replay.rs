@@ -69,7 +69,7 @@ impl Runtime {
     }
 }
 
-fn options(
+pub(super) fn options(
     record: &Record,
     run: &Run,
     name: &ContainerId,

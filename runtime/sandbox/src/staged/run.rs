@@ -15,7 +15,10 @@ use super::process::Prepared;
 use super::tree::{Base, Tree};
 use super::user::User;
 use super::vm::Vm;
-use super::{CANNOT_EXECUTE, ImageMounter, Job, NOT_FOUND, SandboxOptions, tools};
+use super::{
+    CANNOT_EXECUTE, ImageMounter, Inherited, Job, NOT_FOUND, Recipe, SandboxOptions, tools,
+};
+use crate::container::Start;
 use crate::error::Context;
 use crate::process::ProcessId;
 use crate::{Error, Result, Runtime, log, sys};
@@ -23,8 +26,10 @@ use crate::{Error, Result, Runtime, log, sys};
 pub struct Session<'a> {
     pub runtime: &'a Runtime,
     pub stage: &'a Stage,
+    pub stage_dir: &'a Path,
     pub user: &'a User,
     pub options: &'a SandboxOptions,
+    pub inherited: Option<Inherited<'a>>,
     pub record: Record,
     pub record_path: PathBuf,
     /// As `Stage::begin` has returned it.
@@ -86,16 +91,24 @@ impl Session<'_> {
         let base = Base::new(stage)?;
         let image = options.image.as_ref().map(|name| Keeper::mount(&base, name, mounter));
         let (_keeper, image) = image.transpose()?.unzip();
-        let tree = Tree::build(&base, stage, user, options)?;
+        let tree =
+            Tree::build(&base, stage, user, options, self.inherited.as_ref().map(|it| it.recipe))?;
         user.furnish(&stage.home());
         log::phase("staged");
         let mut network = Network::new(stage.name(), &scratch, options)?;
         log::phase("network-made");
 
         let env = self.environment(image.as_ref().map(|image| &image.env[..]));
-        self.record.run.image_digest = image.map(|image| image.digest);
+        let digest = image.map(|image| image.digest);
+        if std::mem::replace(&mut self.record.run.image_digest, digest.clone()) != digest
+            && self.inherited.is_some()
+        {
+            let problem = "its tag names another image by now; start the parent with a digest";
+            return Err(Error::invalid("--image", problem));
+        }
         let directory = self.record.run.directory.clone();
-        let has_terminal = foreground::claim_terminal()?;
+        let inherited = self.inherited.as_ref().map(|it| it.has_terminal);
+        let has_terminal = inherited.map_or_else(foreground::claim_terminal, Ok)?;
         let job = Job {
             tree: &tree,
             user,
@@ -116,7 +129,23 @@ impl Session<'_> {
             Isolation::Vm => {
                 let id = stage.name().parse()?;
                 let places = (Path::new(&scratch), base.path());
-                let mut vm = match Vm::new(self.runtime, &id, places, &job, theirs.into()) {
+                let recipe = Recipe {
+                    stage_dir: self.stage_dir.into(),
+                    record: self.record_path.clone(),
+                    user: user.clone(),
+                    tools: tree.tools.clone(),
+                    mount_points: tree.mount_points.clone(),
+                    trees: tree.own_trees(&base, stage),
+                };
+                let heritage = self.inherited.as_mut().and_then(|it| it.heritage.take());
+                let start = heritage.map_or(Start::Fresh, |it| Start::Fork(it.into()));
+                let mut vm = match Vm::new(
+                    self.runtime,
+                    &id,
+                    places,
+                    &job,
+                    (theirs.into(), recipe, start),
+                ) {
                     Err(Error::Guest { reason, .. }) if reason.starts_with("exec: ") => {
                         return Ok(self.cannot_run(&reason));
                     }
@@ -124,7 +153,9 @@ impl Session<'_> {
                 };
                 self.record.confinement = vm.confinement();
                 let stand_in = vm.container.record.stand_in.expect("it has been created");
-                let status = Foreground::new(lifeline, has_terminal, None).and_then(|foreground| {
+                // A child runs in the background, and leaves the modes of a terminal alone.
+                let is_ours = has_terminal && self.inherited.is_none();
+                let status = Foreground::new(lifeline, is_ours, None).and_then(|foreground| {
                     self.attend(foreground, &mut network, stand_in, || vm.container.start())
                 });
                 let removed = vm.remove();
@@ -140,6 +171,9 @@ impl Session<'_> {
 
     /// Later ones replace earlier ones.
     fn environment(&self, of_image: Option<&[String]>) -> Vec<(String, String)> {
+        if let Some(inherited) = &self.inherited {
+            return inherited.env.into();
+        }
         let pair =
             |line: &String| line.split_once('=').map(|(name, value)| (name.into(), value.into()));
         let mut env = vec![("PATH".to_owned(), tools::USUAL_PATH.to_owned())];
@@ -177,7 +211,11 @@ impl Session<'_> {
         let ready = network.start().cannot("start the sandbox's network");
         let ready = ready.and_then(|()| Ok(self.record.save(&self.record_path)?));
         await_file_clock(self.since);
-        if let Err(error) = ready.and_then(|()| start()) {
+        let started = ready.and_then(|()| match &self.inherited {
+            Some(inherited) => inherited.gate.pass(start),
+            None => start(),
+        });
+        if let Err(error) = started {
             child.kill();
             return Err(error);
         }

@@ -4,6 +4,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use serde::{Deserialize, Serialize};
+
 pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /nix/store";
@@ -38,6 +40,7 @@ const ROOTS: [&str; 8] = [
 ];
 const CHOICES: [&str; 4] = ["PYENV_VERSION", "RBENV_VERSION", "RUSTUP_TOOLCHAIN", "SHELL"];
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tool {
     pub path: PathBuf,
     /// Whether only the package manager writes there, so that it has no sockets.

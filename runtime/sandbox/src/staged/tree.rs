@@ -1,9 +1,8 @@
 //! All the files that a sandbox sees, as one mount tree in this process's own mount namespace.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -14,9 +13,9 @@ use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use super::tools::Tool;
 use super::user::{HOST_NAME, User};
-use super::{SandboxOptions, tools};
+use super::{Recipe, SandboxOptions, tools};
 use crate::error::Context;
-use crate::mounting::{self, Root, Target, attach, copy_tree};
+use crate::mounting::{self, Root, Target, attach, copy_tree, overlay};
 use crate::{Error, Result, mountinfo, sys};
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -30,8 +29,9 @@ pub struct Tree {
     pub places: Vec<Place>,
     pub is_image: bool,
     root: Root,
+    pub tools: Vec<Tool>,
     /// What had to be made in the workspace to mount on, parents first.
-    mount_points: Vec<PathBuf>,
+    pub mount_points: Vec<PathBuf>,
 }
 
 pub struct Place {
@@ -92,20 +92,25 @@ impl Tree {
         stage: &Stage,
         user: &User,
         options: &SandboxOptions,
+        parents: Option<&Recipe>,
     ) -> Result<Self> {
         let (path, is_image, scratch) =
             (base.0.join("root"), options.image.is_some(), stage.scratch());
         let root = lay_root(base, &scratch, is_image).cannot("make the sandbox's root")?;
+        // A child is named for its stage.
+        let names =
+            parents.map_or(HOST_NAME.into(), |_| format!("{HOST_NAME} {:.64}", stage.name()));
         let mut files = vec![
             ("resolv.conf", format!("nameserver {}\n", pvisor_net::NAME_SERVER)),
-            ("hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
+            ("hosts", format!("127.0.0.1 localhost {names}\n::1 localhost\n")),
         ];
-        let mut layers = Vec::new();
+        let (mut layers, mut tools) = (Vec::new(), Vec::new());
         if !is_image {
             files.extend(user.files());
-            let tools = tools::find(&user.home, stage.workspace(), &[&scratch]);
-            layers =
-                lay_tools(base, tools, options.isolation).cannot("lay out the host's tools")?;
+            let find = || tools::find(&user.home, stage.workspace(), &[&scratch]);
+            tools = parents.map_or_else(find, |recipe| recipe.tools.clone());
+            layers = lay_tools(base, tools.clone(), options.isolation)
+                .cannot("lay out the host's tools")?;
         }
         for (name, text) in files {
             let file = base.0.join("etc").join(name);
@@ -131,7 +136,8 @@ impl Tree {
         }
 
         layers.sort_by_key(|(path, _)| path.components().count());
-        let mut tree = Self { path, places, is_image, root, mount_points: Vec::new() };
+        let mount_points = parents.map_or(Vec::new(), |recipe| recipe.mount_points.clone());
+        let mut tree = Self { path, places, is_image, root, tools, mount_points };
         let Self { root, places, mount_points, .. } = &mut tree;
         for (path, source) in layers {
             let inside = path.ancestors().take_while(|it| it.starts_with(stage.workspace()));
@@ -151,6 +157,21 @@ impl Tree {
                 .cannot("make the sandbox's root read-only")?;
         }
         Ok(tree)
+    }
+
+    /// The trees that only the sandbox writes to, as a [`Recipe`] lists them.
+    pub fn own_trees(&self, base: &Base, stage: &Stage) -> Vec<(PathBuf, Option<[PathBuf; 2]>)> {
+        let workspace = self.root.find(stage.workspace()).map(|found| found.path).ok();
+        let describe = |Place { path, .. }: &Place| {
+            let is_workspace = workspace.as_ref() == Some(path);
+            (path.clone(), is_workspace.then(|| [stage.upper(), stage.workspace().into()]))
+        };
+        // The image is mounted only where we are.
+        let image = within(Path::new(&format!("/proc/{}/root", std::process::id())), &base.image());
+        let root = self.is_image.then(|| ("/".into(), Some([stage.scratch().join("root"), image])));
+        root.into_iter()
+            .chain(self.places.iter().filter(|it| !it.is_shared).map(describe))
+            .collect()
     }
 
     pub fn on_host(&self, path: &Path) -> PathBuf {
@@ -183,11 +204,11 @@ fn read_only(from: PathBuf) -> Source {
 
 fn lay_root(base: &Base, scratch: &Path, is_image: bool) -> io::Result<Root> {
     let path = base.0.join("root");
-    fs::create_dir(scratch.join("tmp"))?;
+    fs::create_dir_all(scratch.join("tmp"))?;
     fs::set_permissions(scratch.join("tmp"), fs::Permissions::from_mode(0o1777))?;
     if is_image {
         let (upper, work) = (scratch.join("root"), scratch.join("root-work"));
-        fs::create_dir(&upper)?;
+        fs::create_dir_all(&upper)?;
         overlay(&[&base.image()], Some((&upper, &work)), &File::open(&path)?)?;
     } else {
         mount::mount("tmpfs", &path, "tmpfs", INERT, c"mode=755")?;
@@ -265,28 +286,4 @@ fn bind(from: &Path, target: &Target, is_read_only: bool) -> io::Result<()> {
     let attributes = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | writing;
     sys::set_mount_attributes(tree.as_fd(), true, attributes, libc::MS_PRIVATE)?;
     attach(&tree, target)
-}
-
-/// Each directory is named by a descriptor, since its path may have the options' commas and colons.
-///
-/// Without `volatile`, each first write to a file would wait for the disk, and the end of a run for
-/// all that the whole file system has yet to write.
-fn overlay(
-    lower: &[&Path],
-    layer: Option<(&Path, &Path)>,
-    target: &impl AsRawFd,
-) -> io::Result<()> {
-    let mut held = Vec::new();
-    let mut name = |dir: &Path| -> io::Result<String> {
-        held.push(File::open(dir)?);
-        Ok(format!("/proc/self/fd/{}", held[held.len() - 1].as_raw_fd()))
-    };
-    let lower = lower.iter().map(|dir| name(dir)).collect::<io::Result<Vec<_>>>()?.join(":");
-    let mut options = format!("userxattr,index=off,lowerdir={lower}");
-    if let Some((upper, work)) = layer {
-        fs::create_dir(work)?;
-        options += &format!(",volatile,upperdir={},workdir={}", name(upper)?, name(work)?);
-    }
-    let target = format!("/proc/self/fd/{}", target.as_raw_fd());
-    Ok(mount::mount("overlay", target, "overlay", INERT, CString::new(options)?.as_c_str())?)
 }

@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use rustix::fs::Mode;
 use rustix::process::{getegid, geteuid, umask};
+use serde::{Deserialize, Serialize};
 
 use crate::container::rootless;
 use crate::{Error, Result};
@@ -15,6 +16,7 @@ pub const HOST_NAME: &str = "pvisor";
 /// These say how to show things, and nothing else.
 const PASSED: [&str; 7] = ["TERM", "COLORTERM", "NO_COLOR", "LANG", "LC_ALL", "LC_CTYPE", "TZ"];
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct User {
     pub uid: u32,
     pub gid: u32,

@@ -7,10 +7,10 @@ use std::time::Duration;
 use pvisor_workspace::record::Confinement;
 use serde_json::{Value, json};
 
-use super::Job;
 use super::confine::CAPABILITIES;
 use super::user::HOST_NAME;
-use crate::container::Staging;
+use super::{Job, Recipe};
+use crate::container::{Staging, Start};
 use crate::error::Context;
 use crate::{CgroupDriver, Container, ContainerId, CreateOptions, Result, Runtime, oci};
 
@@ -48,17 +48,15 @@ impl Vm {
         id: &ContainerId,
         (scratch, bundle): (&Path, &Path),
         job: &Job<'_>,
-        lifeline: OwnedFd,
+        (lifeline, recipe, start): (OwnedFd, Recipe, Start<'_>),
     ) -> Result<Self> {
         let path = bundle.join("config.json");
         std::fs::write(&path, config(job).to_string()).cannot(format_args!("write {path:?}"))?;
         let (pid_file, stdio) = Default::default();
         let options = CreateOptions { bundle: bundle.into(), pid_file, stdio, for_shim: false };
-        let private = job.tree.places.iter().filter(|place| !place.is_shared);
-        let staging =
-            Staging { private: private.map(|place| place.path.clone()).collect(), lifeline };
         let runtime = runtime_for(runtime, scratch);
-        let container = runtime.create_from(id, &options, None, Some(staging))?;
+        let container =
+            runtime.create_from(id, &options, start, Some(Staging { recipe, lifeline }))?;
         Ok(Self { runtime, container })
     }
 

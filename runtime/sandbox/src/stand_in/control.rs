@@ -33,6 +33,8 @@ pub enum Command {
     /// The client may then send `true` to discard it or `false` to resume it, with the same answer.
     /// If it is to be discarded, all output that the guest has sent must be written first.
     Suspend { paused: bool, may_discard: bool },
+    /// Begins the change to another VM.
+    Replace,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -87,6 +89,7 @@ impl StandIn {
                 lock(&self.control.subscribers).push(client);
                 Ok(())
             }
+            Command::Replace => self.replace_vm(&client),
             Command::Guest(request) => self.relay(&client, request),
             Command::Suspend { paused, may_discard } => {
                 // Input that has been read by now reaches the guest ahead of the request.
@@ -141,7 +144,7 @@ impl StandIn {
             Pending { is_closed: true, .. } => return not_running(),
             Pending { waiting, .. } => waiting.insert(number, sender),
         };
-        let _ = self.session.send(&ToGuest::Request(number, request));
+        let _ = self.session().send(&ToGuest::Request(number, request));
         match answer.recv_timeout(PATIENCE) {
             Ok(answer) => answer,
             Err(mpsc::RecvTimeoutError::Disconnected) if may_end_it => Ok(Reply::Done),

@@ -5,11 +5,13 @@
 
 mod control;
 mod oom;
+mod replace;
 mod stdio;
 mod view;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -20,7 +22,7 @@ use self::control::Control;
 pub use self::control::{Command, Notice};
 pub use self::oom::OomReporter;
 pub use self::stdio::{HostStdio, StdioOptions};
-pub use self::view::{Placement, View};
+pub use self::view::{Loan, Placement, View};
 use crate::error::Context;
 use crate::monitor::Monitor;
 use crate::{Result, log, process, sys};
@@ -51,6 +53,7 @@ impl Equipment {
 pub struct ContainerDuties {
     pub listener: UnixListener,
     pub oom: OomReporter,
+    pub loans: Vec<Loan>,
 }
 
 /// The first steps of a newly forked stand-in, while it still sees the host's files.
@@ -60,7 +63,7 @@ pub struct Recruit {
 }
 
 struct StandIn {
-    session: Arc<Channel>,
+    session: Arc<Mutex<Arc<Channel>>>,
     monitor: Mutex<Monitor>,
     streams: Arc<Streams>,
     /// The terminal whose size the guest's follows.
@@ -70,6 +73,11 @@ struct StandIn {
     control: Control,
     /// Known before all of the output has been written.
     exit: OnceLock<Exit>,
+    /// What it has lent the monitor, to lend it to the next.
+    loans: Vec<Loan>,
+    /// Held while it changes to another VM, and set once the old one no longer counts.
+    replacing: Mutex<()>,
+    is_between_vms: Arc<AtomicBool>,
 }
 
 impl Recruit {
@@ -100,11 +108,19 @@ impl Recruit {
     }
 
     /// Stands in for a process that the guest has accepted, until it ends. Returns its exit code.
-    pub fn serve(self, duties: Option<ContainerDuties>) -> u8 {
+    pub fn serve(self, mut duties: Option<ContainerDuties>) -> u8 {
         let Self { equipment: Equipment { session, monitor, stdio }, signals } = self;
-        let session = Arc::new(session);
-        let sender = session.clone();
-        let streams = Streams::new(move |event| sender.send(&ToGuest::Stream(event)));
+        let (session, is_between_vms) = (Arc::new(Mutex::new(Arc::new(session))), Arc::default());
+        let (sender, is_void): (_, Arc<AtomicBool>) =
+            (session.clone(), Arc::clone(&is_between_vms));
+        let streams = Streams::new(move |event| {
+            let session = lock(&sender).clone();
+            // An error would end the stream, which the next VM goes on with.
+            session.send(&ToGuest::Stream(event)).or_else(|error| match is_void.load(SeqCst) {
+                true => Ok(()),
+                false => Err(error),
+            })
+        });
         let (inputs, window) = stdio.attach_outputs(&streams);
         let (monitor, held_inputs, control) =
             (Mutex::new(monitor), Mutex::new(inputs), Control::default());
@@ -116,6 +132,9 @@ impl Recruit {
             held_inputs,
             control,
             exit: OnceLock::new(),
+            loans: duties.as_mut().map_or(Vec::new(), |duties| std::mem::take(&mut duties.loans)),
+            replacing: Mutex::default(),
+            is_between_vms,
         }));
 
         let ending = stand_in.begin(signals, duties).and_then(|oom| stand_in.follow(oom));
@@ -139,7 +158,7 @@ impl StandIn {
         duties: Option<ContainerDuties>,
     ) -> io::Result<Option<OomReporter>> {
         thread::Builder::new().spawn(move || self.forward_signals(&signals))?;
-        let Some(ContainerDuties { listener, oom }) = duties else {
+        let Some(ContainerDuties { listener, oom, .. }) = duties else {
             return self.open_inputs().map(|()| None);
         };
         thread::Builder::new().spawn(move || self.take_commands(&listener))?;
@@ -151,7 +170,13 @@ impl StandIn {
         thread::scope(|scope| {
             let mut reporting: Option<thread::ScopedJoinHandle<'_, ()>> = None;
             loop {
-                match self.session.recv()? {
+                let session = self.session();
+                let message = session.recv();
+                let _turn = lock(&self.replacing);
+                if !Arc::ptr_eq(&session, &self.session()) {
+                    continue;
+                }
+                match message? {
                     ToHost::Stream(event) => self.streams.receive(event)?,
                     ToHost::Reply(number, answer) => self.control.deliver(number, answer),
                     ToHost::OomKilled => {
@@ -180,15 +205,19 @@ impl StandIn {
             if signal.number == libc::SIGWINCH && self.window.is_some() {
                 self.send_window_size();
             } else if !signal.is_own {
-                let _ = self.session.send(&ToGuest::Signal(signal.number));
+                let _ = self.session().send(&ToGuest::Signal(signal.number));
             }
         }
     }
 
     fn send_window_size(&self) {
         if let Some(size) = self.window.as_ref().and_then(WindowSize::of) {
-            let _ = self.session.send(&ToGuest::Resize(size));
+            let _ = self.session().send(&ToGuest::Resize(size));
         }
+    }
+
+    fn session(&self) -> Arc<Channel> {
+        lock(&self.session).clone()
     }
 
     fn monitor(&self) -> MutexGuard<'_, Monitor> {

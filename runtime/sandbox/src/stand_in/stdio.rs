@@ -109,7 +109,9 @@ impl HostStdio {
             let is = |id: u16, kinds: &[Descriptor]| {
                 then.get(usize::from(id)).is_some_and(|kind| kinds.contains(kind))
             };
-            ends.retain(|(id, _)| is(*id, &[own, Descriptor::Duplex, Descriptor::Terminal]));
+            ends.retain(|(id, _)| {
+                is(*id, &[own, Descriptor::Duplex, Descriptor::Terminal, Descriptor::Lifeline])
+            });
             for id in (0..3 + MAX_PRESERVED as u16).filter(|&id| is(id, &[own, Descriptor::Duplex]))
             {
                 if ends.iter().all(|(other, _)| *other != id) {

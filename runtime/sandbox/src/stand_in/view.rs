@@ -32,6 +32,9 @@ pub struct Placement {
     pub writable_below: Vec<PathBuf>,
 }
 
+/// An export: its name, its root and its kind.
+pub type Loan = (String, OwnedFd, ExportKind);
+
 pub struct View {
     root: Root,
     read_only: bool,
@@ -157,8 +160,8 @@ impl View {
     }
 
     /// Lends the view to the monitor under `name`, and makes it this process's root.
-    /// Returns a placement for each of the plan's mounts.
-    pub fn enter(mut self, name: &str, monitor: &Monitor) -> Result<Vec<Placement>> {
+    /// Returns a placement for each of the plan's mounts, and what it has lent.
+    pub fn enter(mut self, name: &str, monitor: &Monitor) -> Result<(Vec<Placement>, Vec<Loan>)> {
         let sealed = self.placeholders.iter().chain(self.read_only.then_some(&self.root.dir));
         for mount in sealed {
             sys::set_mount_attributes(mount.as_fd(), false, libc::MOUNT_ATTR_RDONLY, 0)
@@ -167,13 +170,16 @@ impl View {
         // A copy, which the host's /proc never becomes part of.
         let rootfs = copy_tree(&self.root.dir, "", true).cannot("copy the view")?;
         monitor.export(name.to_owned(), rootfs.as_fd(), ExportKind::Rootfs)?;
+        let mut loans = vec![(name.to_owned(), rootfs, ExportKind::Rootfs)];
         for (index, root, kind) in self.exports.drain(..) {
             let name = match &self.known_names {
                 Some(names) => names[index].clone(),
                 None => Some(format!("{name}.{index}")),
             };
-            self.placements[index].export =
-                name.map(|name| monitor.export(name, root.as_fd(), kind)).transpose()?;
+            let name =
+                name.map(|name| monitor.export(name, root.as_fd(), kind.clone())).transpose()?;
+            self.placements[index].export.clone_from(&name);
+            loans.extend(name.map(|name| (name, root, kind)));
         }
         // `podman cp` and `podman top` need it. A rootless engine may not be allowed one.
         let proc = self
@@ -185,7 +191,7 @@ impl View {
         }
         self.visit()?;
         change_root().cannot("make the view the stand-in's root")?;
-        Ok(self.placements)
+        Ok((self.placements, loans))
     }
 }
 

@@ -33,13 +33,14 @@ pub const BENCHMARK: Benchmark = Benchmark {
     },
 };
 
+pub fn settled() -> Result<Use> {
+    thread::sleep(SETTLING);
+    let (meminfo, zoneinfo) =
+        (fs::read_to_string("/proc/meminfo")?, fs::read_to_string("/proc/zoneinfo")?);
+    Use::parse(&meminfo, &zoneinfo).context("/proc/meminfo lacks a field")
+}
+
 fn measure(host: &Host, runtime: &Runtime) -> Result<Vec<Reading>> {
-    let settled = || {
-        thread::sleep(SETTLING);
-        let (meminfo, zoneinfo) =
-            (fs::read_to_string("/proc/meminfo")?, fs::read_to_string("/proc/zoneinfo")?);
-        Use::parse(&meminfo, &zoneinfo).context("/proc/meminfo lacks a field")
-    };
     let start = |_| {
         let container = Container::new(host, runtime, &["sh"], None)?;
         let mut streams = container.start()?;
@@ -52,19 +53,16 @@ fn measure(host: &Host, runtime: &Runtime) -> Result<Vec<Reading>> {
     for (_, streams) in &mut shells {
         streams.expect_answer("echo alive", "alive")?;
     }
-    let each = |kib: i64| kib as f64 / 1024.0 / f64::from(SANDBOXES);
-    let (taken, mapped) = (after.taken - before.taken, after.mapped - before.mapped);
-    // Shared memory is in both.
-    let files = (mapped - (after.shared - before.shared)).max(0);
+    let ((all, files), count) = (after.growth_since(&before), f64::from(SANDBOXES));
     Ok(vec![
-        Reading::new(METRIC, each(taken + files), "MiB"),
-        Reading::new("of it, mapped files", each(files), "MiB"),
+        Reading::new(METRIC, all / count, "MiB"),
+        Reading::new("of it, mapped files", files / count, "MiB"),
     ])
 }
 
 /// In KiB.
 #[derive(Debug, PartialEq)]
-struct Use {
+pub struct Use {
     /// What the kernel could not give to a new program.
     taken: i64,
     /// Pages of files that processes have mapped, such as a template's. The kernel calls them
@@ -74,6 +72,13 @@ struct Use {
 }
 
 impl Use {
+    /// In MiB: all of it, and the part that is mapped files.
+    pub fn growth_since(&self, before: &Self) -> (f64, f64) {
+        // Shared memory is both taken and mapped.
+        let files = (self.mapped - before.mapped - (self.shared - before.shared)).max(0);
+        ((self.taken - before.taken + files) as f64 / 1024.0, files as f64 / 1024.0)
+    }
+
     fn parse(meminfo: &str, zoneinfo: &str) -> Option<Self> {
         let field = |label| numbers(meminfo, label).next();
         // Each CPU keeps free pages that meminfo leaves out, up to hundreds of MiB.

@@ -5,6 +5,7 @@ mod density;
 mod egress;
 mod exec;
 mod files;
+mod fork;
 mod idle;
 mod images;
 mod memory;
@@ -24,6 +25,9 @@ pub const ALL: &[Benchmark] = &[
     start::COLD,
     idle::BENCHMARK,
     checkpoint::BENCHMARK,
+    fork::BENCHMARK,
+    fork::LARGE,
+    fork::EIGHT_ROLLOUTS,
     memory::BENCHMARK,
     exec::BENCHMARK,
     pod::BENCHMARK,

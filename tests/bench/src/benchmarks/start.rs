@@ -74,7 +74,7 @@ fn plain(host: &Host, runtime: &Runtime) -> Result<Vec<Reading>> {
     Ok(vec![Reading::time(METRIC, run(host, runtime, &[])?)])
 }
 
-fn run(host: &Host, runtime: &Runtime, flags: &[&str]) -> Result<Duration> {
+pub fn run(host: &Host, runtime: &Runtime, flags: &[&str]) -> Result<Duration> {
     let word = host.unique_name();
     let container = Container::new(host, runtime, &["/bin/echo", &word], None)?;
     until_line(&mut container.command(flags, &["run"]), &word)
@@ -110,7 +110,7 @@ fn phases(host: &Host, pvisor: &Runtime) -> Result<Vec<Reading>> {
     Ok(readings)
 }
 
-fn parse_phase(line: &str) -> Option<Reading> {
+pub fn parse_phase(line: &str) -> Option<Reading> {
     let entry: Value = serde_json::from_str(line).ok()?;
     let (name, time) = entry["msg"].as_str()?.strip_prefix("phase ")?.rsplit_once(' ')?;
     Some(Reading::new(&format!("phase: {name}"), time.strip_suffix("ms")?.parse().ok()?, "ms"))

@@ -90,3 +90,30 @@ fn the_installer_makes_a_node_ready() {
     pod.sh(verdict).prints("ok");
     pod.sh("containerd config dump | grep -c /usr/local/bin/containerd-shim-pvisor-v2").prints("1");
 }
+
+#[test]
+fn pods_go_on_from_a_registered_checkpoint_each_with_its_own_name_and_address() {
+    let _alone = crate::NODE.write();
+    let script = "mkdir /www; echo $HOSTNAME >/www/maker; httpd -h /www; while :; do sleep 1; done";
+    let pod = |checkpoint: &str, script| {
+        let spec = json!({"automountServiceAccountToken": false, "containers": [container("a", script, json!({}))]});
+        let pod = Pod::create(Scene::default(), json!({"pvisor.checkpoint": checkpoint}), spec);
+        pod.wait_for("condition=Ready");
+        pod
+    };
+    let fetch = "busybox wget -Y off -qO- $(kubectl get pod $N -o jsonpath={.status.podIP})/maker";
+    let warm = pod("none", script);
+    let name = warm.sh("echo $N").ok().to_owned();
+    warm.eventually(fetch, &name);
+    let id = warm.status(".containerStatuses[0].containerID[13:]").ok().to_owned();
+    let save = "--root /run/containerd/pvisor/k8s.io checkpoint --leave-running --files --image-path saved";
+    if !warm.checkpoint(&format!("$PVISOR_BIN {save} {id}")) {
+        return;
+    }
+    warm.sh("echo \"checkpoints.$N = '$PWD/saved'\" >>/etc/pvisor/config.toml").ok();
+
+    for rollout in [pod(&name, "exit 1"), pod(&name, "exit 1")] {
+        rollout.eventually(fetch, &name);
+        rollout.exec("a", "hostname").prints(rollout.sh("echo $N").ok());
+    }
+}

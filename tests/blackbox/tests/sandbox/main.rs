@@ -14,6 +14,7 @@ macro_rules! with_each_isolation {
 
 mod agents;
 mod apply;
+mod fork;
 mod model;
 mod records;
 mod review;

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod faults;
+mod fork;
 mod host;
 mod isolation;
 mod offload;
@@ -35,8 +36,12 @@ fn inspect(bundle: &Bundle) -> serde_json::Value {
 
 /// Gives `script` to a container whose shell reads the FIFO `in` and writes the file `out`.
 fn tell(bundle: &Bundle, script: &str) {
+    tell_through(bundle, "in", script);
+}
+
+fn tell_through(bundle: &Bundle, input: &str, script: &str) {
     use std::io::Write;
-    let input = std::fs::File::options().read(true).write(true).open(bundle.path("in"));
+    let input = std::fs::File::options().read(true).write(true).open(bundle.path(input));
     input.unwrap().write_all(format!("{script}\n").as_bytes()).unwrap();
 }
 
@@ -44,10 +49,15 @@ fn tell(bundle: &Bundle, script: &str) {
 /// set the guest's clock.
 #[track_caller]
 fn ask(bundle: &Bundle, script: &str) -> String {
+    ask_through(bundle, ["in", "out"], script)
+}
+
+#[track_caller]
+fn ask_through(bundle: &Bundle, [input, output]: [&str; 2], script: &str) -> String {
     const END: &str = "-end-\n";
-    let start = bundle.read("out").len();
-    tell(bundle, &format!("{script}\necho {}", END.trim_end()));
-    let answer = || bundle.read("out").split_off(start);
+    let start = bundle.read(output).len();
+    tell_through(bundle, input, &format!("{script}\necho {}", END.trim_end()));
+    let answer = || bundle.read(output).split_off(start);
     // A failure shows what has come instead.
     eventually(END, || Some(answer()).filter(|text| !text.ends_with(END)).unwrap_or(END.into()));
     answer().trim_end_matches(END).trim_end().to_owned()

@@ -1,0 +1,141 @@
+//! `rollback`. The stand-in stays, with its pid, streams, view and namespaces, and gets a new VM.
+
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::Duration;
+
+use pvisor_protocol::{Channel, Namespace, Open};
+
+use super::create::{open_session, protect_from_oom};
+use super::{Container, PATIENCE, delete, launch, pod, rootless};
+use crate::cgroup::HostLimits;
+use crate::error::Context;
+use crate::id::random_name;
+use crate::monitor::{self, Blueprint, Monitor};
+use crate::plan::{egress, namespaces};
+use crate::process::ProcessId;
+use crate::settings::Settings;
+use crate::snapshot::{Checkpoint, Tree, Trees};
+use crate::stand_in::Command;
+use crate::state::{MONITOR_SOCKET, STAND_IN_SOCKET};
+use crate::{Error, Result, Runtime, log, sys};
+
+const ACTION: &str = "roll the container back";
+
+impl Container {
+    /// Returns its memory and its files to the checkpoint in `image`. All that can be checked is, before
+    /// anything is touched. It forks, so the caller must have one thread.
+    pub fn rollback(&mut self, runtime: &Runtime, image: &Path) -> Result<()> {
+        let _lock = self.lock()?;
+        let status = self.require_own_vm("rollback")?;
+        self.record.require_branching("roll back")?;
+        let settings = self.settings(runtime)?;
+        let checkpoint = Checkpoint::open(image)?;
+        self.check_lineage(&checkpoint)?;
+        let saved = checkpoint.trees()?;
+        checkpoint.check_memory()?;
+        rootless::join_root_of(&self.record)?;
+        log::phase("checked");
+
+        // A guest that does not answer is one more reason to go back.
+        let (suspension, _) = self.try_suspend(status, false)?;
+        let trees = self.trees()?;
+        trees
+            .iter()
+            .try_for_each(|tree| saved.reversal(tree, false)?.check().map_err(Error::from))?;
+
+        let mut next = Self { dir: self.dir.clone(), record: self.record.clone() };
+        next.record.last_checkpoint = Some(image.to_owned());
+        let limits = next.replace_vm(&settings, checkpoint, (&saved, &trees)).map_err(|error| {
+            let remedy = "delete it, and start it again with `pvisor restore --files`";
+            Error::Reported(format!("{error}. The container has stopped; {remedy}"))
+        })?;
+        let limited = next.limit_restored(limits);
+        suspension.resume()?;
+        log::phase("resumed");
+        *self = next;
+        limited
+    }
+
+    /// Those that it was created with, as far as they are known.
+    pub(crate) fn settings(&self, runtime: &Runtime) -> Result<Settings> {
+        let mut settings = Settings::load(self.record.profile_or(runtime).as_deref())?;
+        settings.shrink_by(&self.record.annotations).map(|()| settings)
+    }
+
+    fn check_lineage(&self, checkpoint: &Checkpoint) -> Result<()> {
+        checkpoint.require_shape(self.record.vm)?;
+        if checkpoint.inventory.container.guest_name == self.record.guest_name {
+            return Ok(());
+        }
+        let problem = format!(
+            "it was taken of another container, whose image and mounts may differ; use one of {} or \
+             of a container that it was forked or restored from",
+            self.record.id
+        );
+        Err(Error::file(&checkpoint.dir, problem))
+    }
+
+    /// If this fails or we die, the stand-in exits. Returns the limits that the guest has yet to apply.
+    fn replace_vm(
+        &mut self,
+        settings: &Settings,
+        checkpoint: Checkpoint,
+        (saved, trees): (&Trees, &[Tree]),
+    ) -> Result<pvisor_protocol::Limits> {
+        let stand_in = self.dir.connect(STAND_IN_SOCKET).map_err(|_| self.not_running())?;
+        self.converse(&stand_in, PATIENCE, ACTION, &Command::Replace)?;
+        self.record.monitor.iter().try_for_each(|old| delete::end(*old, Duration::ZERO))?;
+        self.leave_pool()?;
+        for tree in trees {
+            saved.reversal(tree, false)?.perform()?;
+        }
+        log::phase("files-reverted");
+
+        let hand = |this: &Self, channel: &Channel| {
+            stand_in.send_with(&(), &[channel.as_fd()]).cannot("reach the stand-in")?;
+            this.converse(&stand_in, PATIENCE, ACTION, &()).map(drop)
+        };
+        let monitor = self.launch_monitor(settings, checkpoint)?;
+        hand(self, &monitor.0)?;
+        let (session, far_end) = Channel::pair().cannot("create a socket pair")?;
+        monitor.connect_guest(far_end)?;
+        let (record, name) = (&self.record, self.record.guest_name.clone());
+        let limits = pod::fit(self.dir.root(), record, &monitor)?;
+        open_session(&session, &monitor, &Open::Rejoin { container: name.clone() }, ACTION)?;
+        egress::equip(record, &self.dir.config()?, &monitor)?;
+        record.hostname.iter().try_for_each(|it| monitor.rename(name.clone(), it.clone()))?;
+        let is_hosts = namespaces::of_process("self")?.get(&Namespace::Net)
+            == record.namespaces.get(&Namespace::Net);
+        let path = format!("/proc/{}/ns/net", record.state().pid);
+        let namespace = (!is_hosts).then(|| File::open(&path)).transpose();
+        let namespace = namespace.cannot(format_args!("open {path}"))?;
+        monitor.attach_network(name.clone(), None, namespace.as_ref().map(AsFd::as_fd))?;
+        monitor.sync_network(name)?;
+        hand(self, &session).map(|()| limits)
+    }
+
+    fn launch_monitor(&mut self, settings: &Settings, checkpoint: Checkpoint) -> Result<Monitor> {
+        let Self { dir, record } = self;
+        let limits = HostLimits::new(record, checkpoint.inventory.ram(), false);
+        record.cgroup.limit(&record.id, &limits)?;
+        let blueprint = Blueprint::of_checkpoint(settings, checkpoint, random_name()?)
+            .with_egress(egress::of_record(record)?);
+        record.pool = blueprint.pool();
+        let _ = fs::remove_file(dir.path.join(MONITOR_SOCKET));
+        let listener = dir.listen(MONITOR_SOCKET)?;
+        let (ours, theirs) = Channel::pair().cannot("create a socket pair")?;
+        let process = dir.config()?.process.unwrap_or_default();
+        let pid = launch::launch(
+            |pid| record.cgroup.attach(pid),
+            || {
+                protect_from_oom(&process);
+                let serve = || monitor::serve(blueprint, record.id.as_str(), listener, theirs);
+                Ok(sys::fork(serve).cannot("fork the monitor")?.as_raw_pid())
+            },
+        )?;
+        record.monitor = Some(ProcessId::of(pid).cannot(format_args!("read /proc/{pid}/stat"))?);
+        dir.save(record).map(|()| Monitor(ours))
+    }
+}

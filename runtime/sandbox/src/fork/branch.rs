@@ -1,0 +1,122 @@
+//! What the forks of plain bundles keep under `store_dir/forks`.
+//!
+//! A *layer* is a tree that never changes. A *branch* is one container's directory: it has a hard link
+//! to the name of each layer that it needs, so a layer is in use while that has a second link. Nothing
+//! here outlives a restart of the host, as no container does.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use pvisor_workspace::copies::remove_all;
+use rustix::mount::{UnmountFlags, unmount};
+
+use crate::Result;
+use crate::error::Context;
+use crate::id::random_name;
+
+/// Where a child's overlay is mounted.
+pub const ROOTFS: &str = "rootfs";
+const LAYER: &str = "layer-";
+const NAME: &str = "name";
+/// In a branch that a container's record names.
+const KEPT: &str = "kept";
+
+pub struct Branch {
+    pub dir: PathBuf,
+    /// Until it is kept, this is all that keeps it from being swept away.
+    _lock: Option<File>,
+}
+
+fn boot_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+fn locked(dir: &Path) -> io::Result<File> {
+    File::open(dir).and_then(|dir| dir.lock().map(|()| dir))
+}
+
+impl Branch {
+    pub fn new(store_dir: &Path) -> Result<Self> {
+        let (all, name) = (store_dir.join("forks"), random_name()?);
+        let make = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&all)?;
+            let (dir, _turn) = (all.join(format!("{}-{name}", boot_id()?)), locked(&all)?);
+            fs::create_dir(&dir)?;
+            io::Result::Ok(Self { _lock: Some(locked(&dir)?), dir })
+        };
+        make().cannot(format_args!("make a directory in {all:?} (see `store_dir`)"))
+    }
+
+    pub fn at(dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), _lock: None }
+    }
+
+    fn all(&self) -> &Path {
+        self.dir.parent().unwrap_or(&self.dir)
+    }
+
+    pub fn keep(&self) -> Result<()> {
+        fs::write(self.dir.join(KEPT), "").cannot(format_args!("write to {:?}", self.dir))
+    }
+
+    /// Makes an empty layer, which this branch holds as `hold`. Returns its tree.
+    pub fn add_layer(&self, hold: &str) -> Result<PathBuf> {
+        let name = format!("{LAYER}{}", random_name()?);
+        let dir = self.all().join(&name);
+        let make = || {
+            let _turn = locked(self.all())?;
+            fs::create_dir_all(dir.join("tree"))?;
+            fs::write(dir.join(NAME), &name)?;
+            fs::hard_link(dir.join(NAME), self.dir.join(hold))
+        };
+        make().map(|()| dir.join("tree")).cannot(format_args!("make {dir:?}"))
+    }
+
+    /// Holds as `hold` what `other` holds as `theirs`.
+    pub fn share(&self, hold: &str, (other, theirs): (&Self, &str)) -> Result<()> {
+        let path = self.dir.join(hold);
+        fs::hard_link(other.dir.join(theirs), &path).cannot(format_args!("make {path:?}"))
+    }
+
+    /// The tree of the layer that it holds as `hold`, if there is one.
+    pub fn layer(&self, hold: &str) -> Option<PathBuf> {
+        Some(self.all().join(fs::read_to_string(self.dir.join(hold)).ok()?).join("tree"))
+    }
+
+    /// The layers that it holds by number, from the lowest.
+    pub fn stack(&self) -> Vec<PathBuf> {
+        (0..).map_while(|number: usize| self.layer(&number.to_string())).collect()
+    }
+
+    /// Also removes all that nothing needs any more.
+    pub fn remove(&self) -> Result<()> {
+        // Only the process that has made the container sees this mount.
+        let _ = unmount(self.dir.join(ROOTFS), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+        let removed = match locked(self.all()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            turn => turn.and_then(|_turn| remove_all(&self.dir).and_then(|()| sweep(self.all()))),
+        };
+        removed.cannot(format_args!("remove {:?}", self.dir))
+    }
+}
+
+fn sweep(all: &Path) -> io::Result<()> {
+    let names = fs::read_dir(all)?.flatten().filter_map(|it| it.file_name().into_string().ok());
+    let (layers, branches): (Vec<_>, Vec<_>) = names.partition(|name| name.starts_with(LAYER));
+    let boot = boot_id()?;
+    for name in branches {
+        let dir = all.join(&name);
+        let is_kept = name.starts_with(&boot) && dir.join(KEPT).exists();
+        if !is_kept && File::open(&dir)?.try_lock().is_ok() {
+            remove_all(&dir)?;
+        }
+    }
+    for dir in layers.iter().map(|name| all.join(name)) {
+        if !fs::metadata(dir.join(NAME)).is_ok_and(|name| name.nlink() > 1) {
+            remove_all(&dir)?;
+        }
+    }
+    Ok(())
+}

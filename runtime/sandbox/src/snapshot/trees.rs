@@ -1,0 +1,81 @@
+//! The files of a checkpoint that has them.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use pvisor_workspace::copies::{Archive, Files, Listing, Packs, Reversal};
+use serde::{Deserialize, Serialize};
+
+use super::envelope::{seal, unseal};
+use super::parts::{self, LISTING, PACK};
+use super::{Checkpoint, Draft};
+use crate::error::Context;
+use crate::id::random_number;
+use crate::{Error, Result};
+
+/// A tree that only one container writes to, with its path there.
+pub type Tree = (PathBuf, Files);
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    /// What has not changed since this time is the image's, in nanoseconds since 1970.
+    image_before: i64,
+    archives: Vec<(PathBuf, Archive)>,
+}
+
+pub struct Trees {
+    saved: Saved,
+    pub(super) packs: Vec<File>,
+}
+
+impl Checkpoint {
+    pub fn trees(&self) -> Result<Trees> {
+        Trees::open(&self.dir, &self.inventory.container.tag)
+    }
+}
+
+impl Trees {
+    fn open(dir: &Path, tag: &str) -> Result<Self> {
+        let path = parts::path(dir, LISTING, tag, 0);
+        let problem = "it holds no files; take a checkpoint with `pvisor checkpoint --files`";
+        let listing = parts::open(&path)?.ok_or_else(|| Error::file(dir, problem))?;
+        let saved: Saved = unseal(listing).map_err(|problem| Error::file(path, problem))?;
+        let count = saved.archives.iter().map(|(_, archive)| archive.packs()).max().unwrap_or(0);
+        Ok(Self { saved, packs: parts::open_all(dir, PACK, tag, count)? })
+    }
+
+    fn archive(&self, path: &Path) -> Option<&Archive> {
+        self.saved.archives.iter().find(|(other, _)| other == path).map(|(_, archive)| archive)
+    }
+
+    /// What it takes to put `tree` back. One that `is_new` must be of the checkpoint's image.
+    pub fn reversal<'a>(&'a self, (path, files): &'a Tree, is_new: bool) -> Result<Reversal<'a>> {
+        let archive = self.archive(path).ok_or_else(|| {
+            Error::Reported(format!(
+                "the checkpoint lacks the files of {path:?}; use one of this container"
+            ))
+        })?;
+        Ok(files.reversal((archive, &self.packs), is_new.then_some(self.saved.image_before))?)
+    }
+}
+
+impl Draft {
+    /// Adds `trees`, each with its listing, without the data that `earlier` has.
+    pub fn add_trees(
+        &mut self,
+        trees: impl Iterator<Item = Result<(Tree, Listing)>>,
+        image_before: i64,
+        earlier: Option<&Trees>,
+    ) -> Result<()> {
+        let pack = self.add(PACK, 0)?;
+        let (mut packs, mut archives) = (Packs::new(&pack), Vec::new());
+        for tree in trees {
+            let ((path, files), listing) = tree?;
+            let old = (earlier.and_then(|earlier| earlier.archive(&path)), random_number()?);
+            archives.push((path, files.archive(listing, old, &mut packs)?));
+        }
+        let kept = packs.finish().cannot(self.action())?;
+        self.adopt(PACK, earlier.map_or(&[], |earlier| &earlier.packs), &kept)?;
+        seal(&self.add(LISTING, 0)?, &Saved { image_before, archives }).cannot(self.action())
+    }
+}

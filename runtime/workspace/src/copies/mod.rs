@@ -1,0 +1,124 @@
+//! Exact copies of a container's files, for forks and for checkpoints.
+//!
+//! All that is in a tree is hostile, so no link is followed and no mount is entered.
+
+mod archive;
+mod listing;
+mod revert;
+mod writer;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, FileType};
+
+pub use self::archive::{Archive, Packs};
+use self::listing::Kind;
+pub use self::listing::Listing;
+pub use self::revert::Reversal;
+use self::writer::Writer;
+use crate::tree::Tree;
+use crate::{Context, Name, Result};
+
+/// A directory tree, as far as it lies in one mount.
+pub struct Files {
+    tree: Tree,
+    /// For messages.
+    path: PathBuf,
+    /// Whether it is an overlay's upper directory, whose marks are part of it.
+    is_upper: bool,
+    /// For an overlay whose lower directory is not the container's: the upper one, and that.
+    layers: Option<(Tree, Tree)>,
+}
+
+impl Files {
+    pub fn at(path: &Path) -> Result<Self> {
+        let tree = Tree::at(path).cannot(format_args!("open {path:?}"))?;
+        Ok(Self { tree, path: path.to_owned(), is_upper: false, layers: None })
+    }
+
+    pub fn upper_at(path: &Path) -> Result<Self> {
+        Ok(Self { is_upper: true, ..Self::at(path)? })
+    }
+
+    /// `path` is what messages call it.
+    pub fn of(dir: impl AsFd, path: &Path) -> Result<Self> {
+        let tree = Tree::of(dir).cannot(format_args!("open {path:?}"))?;
+        Ok(Self { tree, path: path.to_owned(), is_upper: false, layers: None })
+    }
+
+    /// Says that it is an overlay. What shows through from `lower` is then neither archived nor reverted.
+    pub fn layered(self, upper: &Path, lower: &Path) -> Result<Self> {
+        Ok(Self { layers: Some((Self::at(upper)?.tree, Self::at(lower)?.tree)), ..self })
+    }
+
+    pub fn list(&self) -> Result<Listing> {
+        Listing::of(&self.tree, self.is_upper).cannot(format_args!("list {:?}", self.path))
+    }
+
+    fn shown(&self, name: &Name) -> String {
+        format!("{:?}", self.path.join(name.as_os_str()))
+    }
+
+    /// Copies all that `listing` has into the empty directory `to`.
+    pub fn copy(&self, listing: &Listing, to: &Path) -> Result<()> {
+        self.copy_changes(listing, &Listing::default(), to)
+    }
+
+    /// Gives the directory `to` the owner, mode, attributes and time of the root.
+    pub fn copy_root(&self, to: &Path) -> Result<()> {
+        let root = Listing::of_root(&self.tree).cannot(format_args!("read {:?}", self.path))?;
+        self.copy(&root, to)
+    }
+
+    /// Makes the empty directory `to` the layer that turns a copy of `then` into one of `now`, in an
+    /// overlay with `userxattr`. This must not be an upper directory itself, unless `then` is empty.
+    pub fn copy_changes(&self, now: &Listing, then: &Listing, to: &Path) -> Result<()> {
+        let is_dir = |listing: &Listing, name: &Name| {
+            listing.nodes.get(name).is_some_and(|node| node.kind == Kind::Directory)
+        };
+        let is_gone = |name: &&Name| !now.nodes.contains_key(name) && is_dir(now, &name.parent());
+        let gone: Vec<&Name> = then.nodes.keys().filter(is_gone).collect();
+        let changed = now.nodes.iter().filter(|(name, node)| {
+            node.kind != Kind::Mount && !then.nodes.get(name).is_some_and(|old| old.is_still(node))
+        });
+        let mut wanted = BTreeSet::from([Name::default()]);
+        for name in changed.map(|(name, _)| name).chain(gone.iter().copied()) {
+            wanted.insert(name.clone());
+            name.ancestors().take_while(|dir| wanted.insert(dir.clone())).for_each(drop);
+        }
+
+        let target = Tree::at(to).cannot(format_args!("open {to:?}"))?;
+        let mut writer = Writer::new(&target, self.is_upper);
+        for name in &wanted {
+            let mut write = || match now.nodes.get(name) {
+                Some(node) => writer.put(name, node, |file| self.copy_data(&self.tree, name, file)),
+                None => writer.make_node(name, FileType::CharacterDevice, 0),
+            };
+            write().cannot(format_args!("copy {} to {to:?}", self.shown(name)))?;
+        }
+        writer.finish().cannot(format_args!("copy {:?} to {to:?}", self.path))
+    }
+
+    /// Returns the file's extended attributes.
+    fn copy_data(
+        &self,
+        from: &Tree,
+        name: &Name,
+        to: &std::fs::File,
+    ) -> io::Result<listing::Attributes> {
+        let (file, size) = from.file(name)?;
+        if size > 0 && fs::ioctl_ficlone(to, &file).is_err() {
+            writer::copy_without_holes(&file, size, to)?;
+        }
+        listing::attributes(&file, self.is_upper)
+    }
+}
+
+/// Removes a directory of any depth, whatever its modes, if it exists.
+pub fn remove_all(path: &Path) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    Tree::at(parent)?.remove(&Name(name.as_encoded_bytes().into()))
+}
