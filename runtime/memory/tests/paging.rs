@@ -369,4 +369,12 @@ fn a_checkpoints_memory_of_format_1_opens_whole() {
             wanted.unwrap_or_default()
         );
     }
+
+    let later = ciborium::from_reader(open("index-1-later.cbor")).unwrap();
+    let ram = GuestRam::anonymous(RANGES).unwrap();
+    ram.load_parts(&["memory-1-later.img", "memory-1.img"].map(open), &later).unwrap();
+    for (page, wanted) in [(5, "page 5"), (40, "changed"), (2047, "page 2047")] {
+        ram.slice(page * PAGE_SIZE, PAGE_SIZE).unwrap().copy_to(&mut found);
+        assert_eq!(String::from_utf8_lossy(&found).trim_end_matches('\0'), wanted);
+    }
 }

@@ -394,11 +394,13 @@ mod tests {
 
     #[test]
     fn a_record_of_format_1_opens_whole() {
-        let fixture = include_str!("../fixtures/state-1.json");
-        let (_root, dir) = dir_with(fixture);
-        let record = dir.load().unwrap();
-        assert_eq!(serde_json::json!(record), fixture.parse::<serde_json::Value>().unwrap());
-        assert_eq!(record.status(), Status::Stopped);
+        let every_field = include_str!("../fixtures/state-1-every-field.json");
+        for fixture in [include_str!("../fixtures/state-1.json"), every_field] {
+            let (_root, dir) = dir_with(fixture);
+            let record = dir.load().unwrap();
+            assert_eq!(serde_json::json!(record), fixture.parse::<serde_json::Value>().unwrap());
+            assert_eq!(record.status(), Status::Stopped);
+        }
     }
 
     #[test]

@@ -88,31 +88,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn generate() {
-        let (src, out) = (tempfile::tempdir().unwrap(), Path::new("/tmp/me/fx"));
-        let p = src.path();
-        fs::create_dir(p.join("dir")).unwrap();
-        fs::write(p.join("dir/old"), "from the first").unwrap();
-        fs::hard_link(p.join("dir/old"), p.join("link")).unwrap();
-        std::os::unix::fs::symlink("dir/old", p.join("symlink")).unwrap();
-        rustix::fs::setxattr(p.join("link"), "user.note", b"kept", rustix::fs::XattrFlags::empty()).unwrap();
-        let mut earlier = None;
-        for _ in 0..2 {
-            let mut d = Draft::new(out).unwrap();
-            let f = Files::at(p).unwrap();
-            let l = f.list().unwrap();
-            d.add_trees([Ok((("/".into(), f), l))].into_iter(), 0, earlier.as_ref()).unwrap();
-            let tag = d.tag.clone();
-            d.commit().unwrap();
-            earlier = Some(Trees::open(out, &tag).unwrap());
-            fs::write(p.join("new"), "from the second").unwrap();
-        }
-    }
-
-    #[test]
     fn the_files_of_a_checkpoint_of_format_1_open_whole() {
         let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/files-1");
-        let (trees, dir) = (Trees::open(&fixture, "0123456789abcdef"), tempfile::tempdir().unwrap());
+        let (trees, dir) =
+            (Trees::open(&fixture, "0123456789abcdef"), tempfile::tempdir().unwrap());
         let tree = ("/".into(), Files::at(dir.path()).unwrap());
         trees.unwrap().reversal(&tree, true).unwrap().perform().unwrap();
 

@@ -96,8 +96,9 @@ fn a_child_and_a_rollback_keep_the_egress_policy_as_it_has_become() {
     let bundle = Bundle::running("exec sh").with("/linux/namespaces", namespaces);
     let bundle = bundle.with("/annotations/pvisor.allow", format!("localhost:{first}"));
     let Some(family) = Family::of(bundle, "") else { return };
-    let reach =
-        format!("for p in {first} {second}; do nc 127.0.0.1 $p </dev/null 2>&-; echo $?; done");
+    let reach = format!(
+        "for p in {first} {second}; do nc 127.0.0.1 $p </dev/null 2>/dev/null; echo $?; done"
+    );
     assert_eq!(family.ask("first", &reach), "0\n1");
     family.checkpoint("first", "saved");
     family.sh(&format!("rt deny first localhost:{first}; rt allow first localhost:{second}")).ok();
