@@ -65,6 +65,8 @@ pub trait Machine: Send + Sync {
 pub enum Namespace {
     /// The caller's own, where nothing is changed.
     Host,
+    /// The same for a caller that has left the host's.
+    Lent(OwnedFd),
     Private(OwnedFd),
 }
 

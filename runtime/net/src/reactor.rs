@@ -60,7 +60,7 @@ pub fn run(
     // SAFETY: this parts the working directory and umask from other threads', not the descriptors.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }
         .map_err(Error::during("give the network's thread a directory of its own"))?;
-    if let Namespace::Private(fd) = &namespace {
+    if let Namespace::Private(fd) | Namespace::Lent(fd) = &namespace {
         rustix::thread::move_into_link_name_space(fd.as_fd(), Some(LinkNameSpaceType::Network))
             .map_err(Error::during("enter the container's network namespace"))?;
     }

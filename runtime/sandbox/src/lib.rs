@@ -9,6 +9,7 @@ mod error;
 mod fork;
 pub mod host;
 mod id;
+mod jail;
 pub mod log;
 mod monitor;
 mod mountinfo;

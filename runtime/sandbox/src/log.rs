@@ -6,6 +6,7 @@ use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Instant, SystemTime};
 
 use crate::Result;
@@ -25,6 +26,8 @@ struct Log {
 }
 
 static LOG: OnceLock<Log> = OnceLock::new();
+/// How many more lines this process may write, errors aside.
+static RATION: AtomicU32 = AtomicU32::new(u32::MAX);
 
 /// Without a `path`, lines go to stderr.
 pub fn init(path: Option<&Path>, format: Format, debug: bool) -> Result<()> {
@@ -46,12 +49,12 @@ pub fn error(message: impl Display) {
 }
 
 pub fn warn(message: impl Display) {
-    write("warning", &message);
+    write_rationed("warning", &message);
 }
 
 pub fn debug(message: impl Display) {
     if LOG.get().is_some_and(|log| log.debug) {
-        write("debug", &message);
+        write_rationed("debug", &message);
     }
 }
 
@@ -65,6 +68,19 @@ pub(crate) fn phase(name: &str) {
 /// What a forked child keeps open to go on logging.
 pub(crate) fn descriptor() -> Option<RawFd> {
     LOG.get()?.file.as_ref().map(|file| file.as_fd().as_raw_fd())
+}
+
+/// For a process whose lines a guest can cause.
+pub(crate) fn ration(lines: u32) {
+    RATION.store(lines, Relaxed);
+}
+
+fn write_rationed(level: &str, message: &dyn Display) {
+    match RATION.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) {
+        Ok(1) => write("warning", &"this process has logged all that it may; only errors follow"),
+        Ok(_) => write(level, message),
+        Err(_) => {}
+    }
 }
 
 fn write(level: &str, message: &dyn Display) {

@@ -26,7 +26,7 @@ pub use error::Error;
 pub use kvm::{KvmProblem, probe_kvm};
 pub use layout::spare_memory_blocks;
 pub use snapshot::{Contents, Snapshot};
-pub use stop::Stop;
+pub use stop::{Role, Stop, confine_threads};
 pub use vm::{Barrier, Vm};
 
 /// A panic on any of our threads stops the VM, and tearing it down must still get every lock.

@@ -24,6 +24,20 @@ pub enum Stop {
     MemoryLost(String),
 }
 
+/// What a thread of a VM does for the rest of its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Vcpu,
+    Device,
+}
+
+static CONFINE: OnceLock<fn(Role) -> io::Result<()>> = OnceLock::new();
+
+/// Has each such thread of this process call `confine` before it meets a guest. A failure stops the VM.
+pub fn confine_threads(confine: fn(Role) -> io::Result<()>) {
+    let _ = CONFINE.set(confine);
+}
+
 /// Keeps the first reason to stop.
 pub struct StopLatch {
     reason: OnceLock<Stop>,
@@ -52,6 +66,13 @@ impl StopLatch {
     /// Readable once the guest has stopped.
     pub fn event(&self) -> &EventFd {
         &self.event
+    }
+
+    /// For the calling thread. It goes on after a failure, but only to find that the VM has stopped.
+    pub fn confine(&self, role: Role) {
+        if let Some(Err(error)) = CONFINE.get().map(|confine| confine(role)) {
+            self.set(Stop::Engine(format!("cannot confine one of its threads: {error}")));
+        }
     }
 
     /// Starts a thread whose panic stops the VM, so that no guest waits for it for ever.

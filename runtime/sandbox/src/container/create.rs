@@ -24,7 +24,7 @@ use crate::stand_in::{
     ContainerDuties, Equipment, HostStdio, OomReporter, Placement, Recruit, View,
 };
 use crate::state::{self, MONITOR_SOCKET, Record, STAND_IN_SOCKET, StateDir, Wiring};
-use crate::{ContainerId, Error, Result, Runtime, Status, StdioOptions, log, oci, sys};
+use crate::{ContainerId, Error, Result, Runtime, Status, StdioOptions, jail, log, oci, sys};
 
 /// How long a guest that has booted gets to set a process up.
 const GUEST_PATIENCE: Duration = Duration::from_secs(120);
@@ -319,13 +319,14 @@ impl Creation<'_> {
         };
         let (monitor_pid, stand_in_pid): (Option<i32>, i32) = launch::launch(place, || {
             protect_from_oom(&plan.process);
+            let is_first = |kind| kind == Namespace::Net && leaves_host_network();
+            launch::enter(&plan.namespaces, is_first)?;
             let monitor = new_vm.map(|(blueprint, listener, first_client)| {
-                sys::fork(|| monitor::serve(blueprint, id.as_str(), listener, first_client))
-                    .cannot("fork the monitor")
+                jail::fork(|| monitor::serve(blueprint, id.as_str(), listener, first_client))
             });
-            let monitor = monitor.transpose()?.map(|pid| pid.as_raw_pid());
+            let monitor = monitor.transpose()?;
             let oom = if for_shim { Default::default() } else { OomReporter::new(&dir.load()?) };
-            launch::enter(&plan.namespaces)?;
+            launch::enter(&plan.namespaces, |kind| !is_first(kind))?;
             let stand_in =
                 sys::fork(|| stand_in_main(plan, &name, names, equipment, &creator, listener, oom));
             Ok((monitor, stand_in.cannot("fork the stand-in")?.as_raw_pid()))
@@ -345,6 +346,12 @@ impl Creation<'_> {
         dir.save(record)?;
         Ok(Lines { stand_in, monitor, session, far_end })
     }
+}
+
+/// Whether a monitor lives in its first container's network namespace. Only root's has any power
+/// over the host's, and only root's could enter that again for a later container.
+pub fn leaves_host_network() -> bool {
+    crate::process::is_real_root()
 }
 
 /// Only protection is passed on. A raised score would offer the whole VM as a victim.

@@ -56,9 +56,9 @@ pub fn await_report<T: DeserializeOwned>(channel: &Channel, process: &str) -> Re
     channel.recv().map_err(died).and_then(|report| report).map_err(Error::Reported)
 }
 
-/// Enters the stand-in's namespaces. The pid namespace takes effect for the next child.
-pub fn enter(namespaces: &Namespaces) -> Result<()> {
-    for (kind, source) in &namespaces.sources {
+/// Enters those of the stand-in's namespaces that are `chosen`. The pid namespace takes effect for the next child.
+pub fn enter(namespaces: &Namespaces, chosen: impl Fn(Namespace) -> bool) -> Result<()> {
+    for (kind, source) in namespaces.sources.iter().filter(|(kind, _)| chosen(**kind)) {
         let (new, existing) = match kind {
             Namespace::Pid => (UnshareFlags::NEWPID, LinkNameSpaceType::ProcessID),
             Namespace::Net => (UnshareFlags::NEWNET, LinkNameSpaceType::Network),

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use pvisor_protocol::{Channel, Namespace, Open};
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
-use super::create::{open_session, protect_from_oom};
+use super::create::{leaves_host_network, open_session, protect_from_oom};
 use super::{Container, PATIENCE, delete, launch, pod, rootless};
 use crate::cgroup::HostLimits;
 use crate::error::Context;
@@ -19,7 +20,7 @@ use crate::settings::Settings;
 use crate::snapshot::{Checkpoint, Tree, Trees};
 use crate::stand_in::Command;
 use crate::state::{MONITOR_SOCKET, STAND_IN_SOCKET};
-use crate::{Error, Result, Runtime, log, sys};
+use crate::{Error, Result, Runtime, jail, log};
 
 const ACTION: &str = "roll the container back";
 
@@ -127,12 +128,16 @@ impl Container {
         let listener = dir.listen(MONITOR_SOCKET)?;
         let (ours, theirs) = Channel::pair().cannot("create a socket pair")?;
         let process = dir.config()?.process.unwrap_or_default();
+        let stand_in = record.stand_in.and_then(ProcessId::open);
         let pid = launch::launch(
             |pid| record.cgroup.attach(pid),
             || {
                 protect_from_oom(&process);
-                let serve = || monitor::serve(blueprint, record.id.as_str(), listener, theirs);
-                Ok(sys::fork(serve).cannot("fork the monitor")?.as_raw_pid())
+                if let Some(stand_in) = stand_in.filter(|_| leaves_host_network()) {
+                    move_into_thread_name_spaces(stand_in.as_fd(), ThreadNameSpaceType::NETWORK)
+                        .cannot("join the container's network namespace")?;
+                }
+                jail::fork(|| monitor::serve(blueprint, record.id.as_str(), listener, theirs))
             },
         )?;
         record.monitor = Some(ProcessId::of(pid).cannot(format_args!("read /proc/{pid}/stat"))?);

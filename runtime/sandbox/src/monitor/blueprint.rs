@@ -10,7 +10,8 @@ use pvisor_vmm::Engine;
 
 use super::Shape;
 use super::exports::Exports;
-use super::sleep::store_warning;
+use super::sleep::{Sleeper, store_warning};
+use crate::jail::{self, Needs};
 use crate::oci::Resources;
 use crate::settings::{OffloadSettings, Settings};
 use crate::snapshot::{Checkpoint, Template};
@@ -105,6 +106,28 @@ impl Blueprint {
                 saved.memory.iter().chain([&saved.files]).map(AsRawFd::as_raw_fd).collect()
             }
         }
+    }
+
+    /// For the monitor. Whatever it may need of the host's files is opened now, or stays in sight.
+    pub(super) fn enter_jail(&mut self) -> Result<Sleeper> {
+        let mut needs =
+            Needs { writable: self.offload.pool().into_iter().collect(), ..Needs::default() };
+        match &self.engine {
+            Engine::Kvm => needs.userfaultfd = self.offload.lazy_wake,
+            Engine::Emulated { qemu } => needs.qemu = Some(qemu.clone()),
+        }
+        match &mut self.source {
+            Source::Kernel => needs.read_only.push(self.kernel.clone()),
+            // If it turns out to be damaged, the guest boots.
+            Source::Template(it) => needs.read_only.extend([self.kernel.clone(), it.before_jail()]),
+            Source::Checkpoint(_) => {}
+        }
+        let sleeper = Sleeper::new(self.offload.clone(), &self.member, || jail::enter(&needs))?;
+        if let Source::Template(template) = &mut self.source {
+            template.in_jail();
+        }
+        log::phase("jailed");
+        Ok(sleeper)
     }
 
     pub(super) fn config(&self, exports: &Exports) -> pvisor_vmm::Config {

@@ -1,6 +1,7 @@
 //! A connection to a monitor.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use super::{Condition, ExportKind, Memory, Reply, Request};
 use crate::error::Context;
 use crate::snapshot::SavedContainer;
 use crate::state::{MONITOR_SOCKET, StateDir};
-use crate::{Error, Result, log, printable};
+use crate::{Error, Result, log, printable, process};
 
 /// How long a monitor that has dropped a session gets to say why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -54,8 +55,12 @@ impl Monitor {
         companion: Option<String>,
         namespace: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
-        let request =
-            Request::AttachNetwork { container, companion, is_hosts: namespace.is_none() };
+        // Root's monitor has left the host's.
+        let is_hosts = namespace.is_none();
+        let hosts = (is_hosts && process::is_real_root()).then(|| File::open("/proc/self/ns/net"));
+        let hosts = hosts.transpose().cannot("open our network namespace")?;
+        let namespace = namespace.or(hosts.as_ref().map(File::as_fd));
+        let request = Request::AttachNetwork { container, companion, is_hosts };
         self.ask(&request, namespace.as_slice()).map(drop)
     }
 
@@ -161,7 +166,7 @@ impl Monitor {
         Error::Reported(match self.0.recv::<Result<Reply, String>>() {
             Ok(Err(reason)) => reason,
             Err(silence) if silence.kind() != io::ErrorKind::TimedOut => {
-                "the VM is gone: its monitor was killed; if the host's OOM killer did it, `dmesg` says so".into()
+                "the VM is gone: its monitor was killed; if the host's OOM killer or its own seccomp filter did it, `dmesg` says so".into()
             }
             _ => format!("the connection to the guest broke: {}", describe(error)),
         })

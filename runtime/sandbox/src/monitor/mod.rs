@@ -63,7 +63,7 @@ enum Request {
     Inspect,
     /// Takes back all that this client has lent.
     Release,
-    /// Joins a container's network namespace, which comes with it unless it is the monitor's own,
+    /// Joins a container's network namespace, which comes with it unless it is the host's and the monitor's own,
     /// to the guest's. `companion` is a container that shares the guest's.
     AttachNetwork {
         container: String,

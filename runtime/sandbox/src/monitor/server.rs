@@ -13,18 +13,18 @@ use pvisor_net::egress::{BadRule, Resolver};
 use pvisor_net::{Namespace, Network};
 use pvisor_protocol::{Channel, Chore, GUEST_PORT};
 use pvisor_vmm::Vm;
-use rustix::process::{Pid, Resource, Rlimit, Signal};
+use rustix::process::{Pid, Signal};
 
 use super::exports::{Export, Exports};
 use super::network::Networks;
 use super::save::{self, Deadline};
-use super::sleep::{Sleeper, store_warning};
+use super::sleep::Sleeper;
 use super::start::{self, Arrival};
 use super::{Blueprint, Condition, Memory, Origin, Reply, Request, Shape, idle, lock};
 use crate::plan::egress;
 use crate::resources::MEMORY_BLOCK;
 use crate::snapshot::{SavedContainer, Template};
-use crate::{log, process, sys};
+use crate::{jail, log, process, sys};
 
 const NO_DESCRIPTOR: &str = "the monitor has run out of descriptors; raise RLIMIT_NOFILE";
 const RENAME_PATIENCE: Duration = Duration::from_secs(30);
@@ -64,9 +64,14 @@ pub fn serve(
     creator: Channel,
 ) -> u8 {
     let kept = [listener.as_raw_fd(), creator.as_fd().as_raw_fd()];
-    let started = detach(title, kept.into_iter().chain(blueprint.descriptors()))
-        .map_err(|error| format!("cannot start the monitor: {error}"))
-        .and_then(|()| Machine::new(&mut blueprint, title));
+    let mut start = || {
+        let detached = detach(title, kept.into_iter().chain(blueprint.descriptors()));
+        detached.map_err(|error| format!("cannot start the monitor: {error}"))?;
+        let sleeper = blueprint.enter_jail().map_err(|error| error.to_string())?;
+        let started = Machine::new(&mut blueprint, title, sleeper)?;
+        jail::seal().map(|()| started).map_err(|error| error.to_string())
+    };
+    let started = start();
     let (machine, arrival) = match started {
         Ok((machine, arrival)) => (&*Box::leak(Box::new(machine)), arrival),
         Err(reason) => {
@@ -107,12 +112,15 @@ fn detach(title: &str, kept: impl Iterator<Item = i32>) -> std::io::Result<()> {
         log::error(format_args!("the monitor failed: {panic}"));
         sys::exit(1)
     }));
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+    Ok(())
 }
 
 impl Machine {
-    fn new(blueprint: &mut Blueprint, id: &str) -> Result<(Self, Arrival), String> {
+    fn new(
+        blueprint: &mut Blueprint,
+        id: &str,
+        sleeper: Sleeper,
+    ) -> Result<(Self, Arrival), String> {
         let (vm, exports, arrival) = start::start(blueprint)?;
         let guard = blueprint
             .egress
@@ -127,7 +135,7 @@ impl Machine {
             exports,
             networks: networks.map_err(|error| format!("cannot open /proc: {error}"))?,
             origin: arrival.origin(),
-            sleeper: Sleeper::new(blueprint.offload.clone(), blueprint.member.clone()),
+            sleeper,
             lent: OnceLock::new(),
             booted: OnceLock::new(),
             untaught: Mutex::default(),
@@ -228,8 +236,10 @@ impl Machine {
             Request::Release => drop(std::mem::take(lease)),
             Request::AttachNetwork { container, companion, is_hosts } => {
                 self.note_footprint();
-                let namespace =
-                    if is_hosts { Namespace::Host } else { Namespace::Private(descriptor()?) };
+                let namespace = match is_hosts {
+                    true => descriptor().map_or(Namespace::Host, Namespace::Lent),
+                    false => Namespace::Private(descriptor()?),
+                };
                 let network =
                     self.networks.attach(&self.vm, container, companion.as_deref(), namespace);
                 lease.network = Some(network.map_err(|error| error.to_string())?);
@@ -314,7 +324,7 @@ impl Machine {
             .spawn(offload)
             .map_err(|error| format!("cannot start a thread: {error}"))?;
         outcome.recv().map_err(|error| error.to_string())??;
-        Ok(Reply::Warning(store_warning(&self.sleeper.settings.store_dir)))
+        Ok(Reply::Warning(self.sleeper.warning.clone()))
     }
 
     fn condition(&self) -> Result<Condition, String> {

@@ -25,9 +25,15 @@ const LONGEST_STILL: Duration = Duration::from_secs(300);
 /// Longer than the flurry of faults that follows an offload.
 const SHORTEST_LOOK: Duration = Duration::from_secs(2);
 
+/// A failure to open them is told at the first offload, which most guests never have.
+type Store = Result<(File, Option<Pool>), String>;
+
 pub struct Sleeper {
     pub settings: OffloadSettings,
-    member: String,
+    /// Until the first offload: the page store, and the sharing group's pool.
+    store: Mutex<Option<Store>>,
+    /// What to tell whoever asks for an offload.
+    pub warning: Option<String>,
     /// Held through an offload, a checkpoint, and the sleep of a guest that is kept still.
     turn: Mutex<()>,
     /// Visits that have begun, and that have ended.
@@ -62,9 +68,31 @@ pub fn store_warning(dir: &Path) -> Option<String> {
 }
 
 impl Sleeper {
-    pub fn new(settings: OffloadSettings, member: String) -> Self {
-        let (turn, begun, ended, figures, file_counters, last_look) = Default::default();
-        Self { settings, member, turn, begun, ended, figures, file_counters, last_look }
+    /// Opens what it needs of `store_dir`, around `leave`, after which only the pool is in sight.
+    pub fn new(
+        settings: OffloadSettings,
+        member: &str,
+        leave: impl FnOnce() -> crate::Result<()>,
+    ) -> crate::Result<Self> {
+        let (dir, warning) = (&settings.store_dir, store_warning(&settings.store_dir));
+        let join = || settings.pool().map(|pool| Pool::join(&pool, member)).transpose();
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            // Without a name it goes with the monitor, however that ends.
+            let path = dir.join(format!("store-{member}"));
+            let store =
+                File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+            std::fs::remove_file(path).and_then(|()| Ok((store, join()?)))
+        };
+        let opened = open();
+        leave()?;
+        // The first membership keeps the pool meanwhile, but has a directory that leads outside.
+        let store = opened.and_then(|(store, _first)| Ok((store, join()?))).map_err(|error| {
+            format!("cannot make a page store in {dir:?}: {}; check `store_dir`", describe(&error))
+        });
+        let (store, (turn, begun, ended, figures, file_counters, last_look)) =
+            (Mutex::new(Some(store)), Default::default());
+        Ok(Self { settings, store, warning, turn, begun, ended, figures, file_counters, last_look })
     }
 
     pub fn visit(&self, vm: &Vm) -> Visit<'_> {
@@ -201,20 +229,11 @@ impl Sleeper {
         if let Some(pager) = vm.pager() {
             return Ok(pager);
         }
-        let dir = &self.settings.store_dir;
-        let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-            // Without a name it goes with the monitor, however that ends.
-            let path = dir.join(format!("store-{}", self.member));
-            let store =
-                File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
-            std::fs::remove_file(path)?;
-            let pool = self.settings.pool().map(|pool| Pool::join(&pool, &self.member));
-            Ok((store, pool.transpose()?))
-        };
-        let (store, pool) = open().map_err(|error| {
-            format!("cannot make a page store in {dir:?}: {}; check `store_dir`", describe(&error))
-        })?;
+        let mut kept = lock(&self.store);
+        if let Some(Err(reason)) = &*kept {
+            return Err(reason.clone());
+        }
+        let (store, pool) = kept.take().ok_or("its pager could not be started; restart it")??;
         vm.start_pager(store, pool, self.settings.lazy_wake, CHORE_PORT)
             .map_err(|error| error.to_string())
     }

@@ -50,7 +50,7 @@ pub fn start(blueprint: &mut Blueprint) -> Result<(Vm, Exports, Arrival), String
                 }
             }
         }
-        Source::Checkpoint(saved) => {
+        Source::Checkpoint(mut saved) => {
             let (exports, inventory) = (new_exports()?, &saved.inventory);
             let contents = match &saved.layout {
                 Some(layout) => Contents::Layers(&saved.memory, layout),
@@ -60,7 +60,7 @@ pub fn start(blueprint: &mut Blueprint) -> Result<(Vm, Exports, Arrival), String
                 Vm::restore(blueprint.config(&exports), &inventory.vm, contents, |_, _| false);
             let (vm, missed) = restored.map_err(|error| refusal(&saved, &error))?;
             // The memory has been read, and its page cache would count against the container.
-            for part in saved.memory.iter().filter(|_| saved.layout.is_none()) {
+            for part in saved.memory.drain(..).filter(|_| saved.layout.is_none()) {
                 let _ = rustix::fs::fadvise(part, 0, None, rustix::fs::Advice::DontNeed);
             }
             Ok((vm, exports, Arrival::FromCheckpoint(missed, saved)))

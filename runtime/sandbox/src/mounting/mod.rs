@@ -48,6 +48,10 @@ pub fn attach(tree: &OwnedFd, target: &Target) -> io::Result<()> {
     Ok(mount::move_mount(tree, "", &target.fd, "", flags)?)
 }
 
+pub fn attach_at(tree: &OwnedFd, path: &Path) -> io::Result<()> {
+    Ok(mount::move_mount(tree, "", rustix::fs::CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}
+
 /// Makes the working directory the root.
 pub fn change_root() -> io::Result<()> {
     match rustix::process::pivot_root(".", ".") {

@@ -32,6 +32,8 @@ pub struct Template {
     pub state: State,
     /// What an earlier start has used of the memory, once one has told.
     pub footprint: Option<Footprint>,
+    /// The files of the state and the footprint. A monitor has them only until a workload runs.
+    writable: [Option<File>; 2],
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,20 +121,38 @@ impl Template {
         let _ = File::open(dir).and_then(|dir| dir.set_modified(SystemTime::now()));
         let noted = open(FOOTPRINT).and_then(|(_, file)| unseal::<(String, Footprint)>(file));
         let footprint = noted.ok().filter(|(of, _)| *of == state.memory).map(|(_, pages)| pages);
-        Ok(Self { dir: dir.to_owned(), memory, state, footprint })
+        Ok(Self { dir: dir.to_owned(), memory, state, footprint, writable: [None, None] })
+    }
+
+    /// Opens what a monitor may write, and returns the path of the memory, which it must go on seeing.
+    pub fn before_jail(&mut self) -> PathBuf {
+        let mut options = File::options();
+        options.write(true).mode(0o600);
+        let state = options.open(self.dir.join(STATE)).ok();
+        let footprint =
+            self.footprint.is_none().then(|| options.create(true).open(self.dir.join(FOOTPRINT)));
+        self.writable = [state, footprint.and_then(io::Result::ok)];
+        self.dir.join(MEMORY)
+    }
+
+    /// Takes the memory from a read-only mount, or its descriptor could be opened again for writing.
+    pub fn in_jail(&mut self) {
+        let stamp_of = |file: &File| file.metadata().ok().map(|status| stamp(&status));
+        let same = File::open(self.dir.join(MEMORY)).ok();
+        same.filter(|it| stamp_of(it) == stamp_of(&self.memory))
+            .into_iter()
+            .for_each(|it| self.memory = it);
     }
 
     /// If two starts write at once, the checksum fails and the next start writes it again.
     pub fn note_footprint(&self, footprint: &Footprint) -> io::Result<()> {
-        let path = self.dir.join(FOOTPRINT);
-        let file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-        seal(&file, &(&self.state.memory, footprint))
+        let file = self.writable[1].as_ref().ok_or(io::ErrorKind::NotFound)?;
+        file.set_len(0).and_then(|()| seal(file, &(&self.state.memory, footprint)))
     }
 
     /// Has the next start make it again.
     pub fn discard(&self) {
-        let _ = fs::remove_file(self.dir.join(STATE));
+        self.writable[0].iter().for_each(|state| _ = state.set_len(0));
     }
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::CWD;
-use rustix::mount::{self, MountFlags, MoveMountFlags};
+use rustix::mount::{self, MountFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
@@ -54,14 +54,7 @@ impl View {
         mounting::go_private()?;
         let bind_rootfs = || -> io::Result<_> {
             let tree = copy_tree(CWD, &plan.rootfs, true)?;
-            mount::move_mount(
-                &tree,
-                "",
-                CWD,
-                &plan.rootfs,
-                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-            )?;
-            Ok(tree)
+            mounting::attach_at(&tree, &plan.rootfs).map(|()| tree)
         };
         // A sandbox's root user exists only in the guest.
         let maps = plan.namespaces.id_maps.as_ref().filter(|_| !plan.is_staged);
@@ -167,6 +160,11 @@ impl View {
             sys::set_mount_attributes(mount.as_fd(), false, libc::MOUNT_ATTR_RDONLY, 0)
                 .cannot("make the view read-only")?;
         }
+        // The guest can have a node made for any device, which the monitor must then be unable to open.
+        for tree in self.exports.iter().map(|(_, root, _)| root).chain([&self.root.dir]) {
+            sys::set_mount_attributes(tree.as_fd(), true, libc::MOUNT_ATTR_NODEV, 0)
+                .cannot("close the view's devices")?;
+        }
         // A copy, which the host's /proc never becomes part of.
         let rootfs = copy_tree(&self.root.dir, "", true).cannot("copy the view")?;
         monitor.export(name.to_owned(), rootfs.as_fd(), ExportKind::Rootfs)?;
@@ -182,10 +180,12 @@ impl View {
             loans.extend(name.map(|name| (name, root, kind)));
         }
         // `podman cp` and `podman top` need it. A rootless engine may not be allowed one.
-        let proc = self
-            .root
-            .find(Path::new("/proc"))
-            .and_then(|target| attach(&new_mount("proc", None)?, &target));
+        let proc = self.root.find(Path::new("/proc")).and_then(|target| {
+            // From a volume that follows the host's mounts, the monitor can climb to it.
+            let proc = new_mount("proc", None)?;
+            sys::set_mount_attributes(proc.as_fd(), false, libc::MOUNT_ATTR_RDONLY, 0)?;
+            attach(&proc, &target)
+        });
         if let Err(error) = proc {
             log::debug(format_args!("the view has no /proc: {error}"));
         }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::FdFlags;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use crate::layout::{VIRTIO_BASE, VIRTIO_LEN, boot_ranges};
 use crate::virtio::{Kind, Spec};
@@ -108,6 +109,13 @@ fn confine(command: &mut Command, inherited: Vec<RawFd>) {
         }
         // Signals from our terminal are not for QEMU.
         rustix::process::setsid()?;
+        // Without the first, running a program would give root all of them back.
+        rustix::thread::set_no_new_privs(true)?;
+        let none = CapabilitySet::empty();
+        set_capabilities(
+            None,
+            CapabilitySets { effective: none, permitted: none, inheritable: none },
+        )?;
         // SAFETY: this only sets a flag. A kernel too old for it leaves the flags as they were.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         for &fd in &inherited {

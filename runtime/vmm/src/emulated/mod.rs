@@ -99,6 +99,7 @@ impl Emulated {
         let thread = machine.stop.spawn("qemu".into(), move || match spawn(command) {
             Ok((child, pidfd)) => {
                 let _ = report.send(Ok((child.id(), pidfd)));
+                supervisor.machine.stop.confine(crate::Role::Device);
                 supervisor.run(child);
             }
             Err(error) => _ = report.send(Err(error)),

@@ -65,6 +65,7 @@ impl Vcpus {
                 quit: vcpus.quit.clone(),
             };
             vcpus.threads.push(machine.stop.spawn(format!("vcpu{id}"), move || {
+                vcpu.machine.stop.confine(crate::Role::Vcpu);
                 if let Err(stop) = vcpu.run() {
                     vcpu.machine.stop.set(stop);
                 }

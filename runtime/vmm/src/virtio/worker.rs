@@ -233,7 +233,11 @@ impl Workers {
     pub fn spawn(&mut self) -> Result<(), Error> {
         for worker in &self.workers {
             let (name, worker, gate) = (worker.spec.name(), worker.clone(), self.gate.join());
-            self.threads.push(self.machine.stop.spawn(name, move || worker.run(&gate))?);
+            let serve = move || {
+                worker.machine.stop.confine(crate::Role::Device);
+                worker.run(&gate)
+            };
+            self.threads.push(self.machine.stop.spawn(name, serve)?);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod faults;
 mod fork;
 mod host;
 mod isolation;
+mod jail;
 mod offload;
 mod offload_endurance;
 mod refusals;

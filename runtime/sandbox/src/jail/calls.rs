@@ -1,0 +1,209 @@
+//! The system calls that each kind of thread may make. Any other ends the monitor.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use libc::*;
+use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpOp::MaskedEq;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+    sock_filter,
+};
+
+/// Calls that are allowed outright, and those that are if an argument, under a mask, has a value.
+pub struct Group(&'static [c_long], &'static [(c_long, u8, u32, u32)]);
+
+pub const VCPU: &[Group] = &[ALWAYS, KVM];
+/// Each device lets the file servers catch up before it acts for the guest.
+pub const DEVICE: &[Group] = &[ALWAYS, THREADS, EVENTS, FILES];
+/// Those that serve the monitor's clients, its networks and its pager.
+pub const CONTROL: &[Group] = &[ALWAYS, THREADS, EVENTS, FILES, KVM, NETWORKS, MEMORY];
+
+const fn exactly(call: c_long, argument: u8, value: u32) -> (c_long, u8, u32, u32) {
+    (call, argument, u32::MAX, value)
+}
+
+/// Every request of one driver.
+const fn ioctls(kind: u32) -> (c_long, u8, u32, u32) {
+    (SYS_ioctl, 1, 0xff00, kind << 8)
+}
+
+/// What the C library and Rust need, and using or closing a descriptor that is open.
+#[rustfmt::skip]
+const ALWAYS: Group = Group(
+    &[
+        SYS_brk, SYS_clock_getres, SYS_clock_gettime, SYS_clock_nanosleep, SYS_close, SYS_epoll_ctl,
+        SYS_exit, SYS_exit_group, SYS_fcntl, SYS_futex, SYS_getpid, SYS_getppid, SYS_getrandom,
+        SYS_gettid, SYS_gettimeofday, SYS_madvise, SYS_mremap, SYS_munmap, SYS_nanosleep, SYS_poll,
+        SYS_ppoll, SYS_read, SYS_readv, SYS_restart_syscall, SYS_rt_sigaction, SYS_rt_sigprocmask,
+        SYS_rt_sigreturn, SYS_sched_yield, SYS_shutdown, SYS_sigaltstack, SYS_tgkill,
+        SYS_timerfd_settime, SYS_write, SYS_writev,
+    ],
+    &[
+        (SYS_mmap, 2, PROT_EXEC as u32, 0),
+        (SYS_mprotect, 2, PROT_EXEC as u32, 0),
+        exactly(SYS_prctl, 0, PR_SET_VMA as u32),
+    ],
+);
+
+const KVM: Group = Group(&[], &[ioctls(0xae)]);
+
+/// A thread cannot have a new pid or user namespace.
+const THREADS: Group = Group(
+    &[SYS_rseq, SYS_sched_getaffinity, SYS_set_robust_list],
+    &[
+        (
+            SYS_clone,
+            0,
+            (CLONE_THREAD
+                | CLONE_NEWNS
+                | CLONE_NEWNET
+                | CLONE_NEWUTS
+                | CLONE_NEWIPC
+                | CLONE_NEWCGROUP) as u32,
+            CLONE_THREAD as u32,
+        ),
+        exactly(SYS_prctl, 0, PR_SET_NAME as u32),
+    ],
+);
+
+/// Waiting, using sockets that exist, and looking after QEMU.
+#[rustfmt::skip]
+const EVENTS: Group = Group(
+    &[
+        SYS_accept, SYS_accept4, SYS_epoll_create1, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_epoll_wait,
+        SYS_eventfd2, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_kill, SYS_pidfd_send_signal,
+        SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_socketpair,
+        SYS_timerfd_create, SYS_timerfd_gettime, SYS_wait4, SYS_waitid,
+    ],
+    &[exactly(SYS_ioctl, 1, FIONBIO as u32), exactly(SYS_ioctl, 1, FIONREAD as u32)],
+);
+
+#[rustfmt::skip]
+const FILES: Group = Group(
+    &[
+        SYS_capget, SYS_capset, SYS_copy_file_range, SYS_dup, SYS_fadvise64, SYS_fallocate, SYS_fchdir,
+        SYS_fchmod, SYS_fchmodat, SYS_fchown, SYS_fchownat, SYS_fdatasync, SYS_fgetxattr,
+        SYS_flistxattr, SYS_flock, SYS_fremovexattr, SYS_fsetxattr, SYS_fstat, SYS_fstatfs, SYS_fsync,
+        SYS_ftruncate, SYS_getdents64, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getuid, SYS_getxattr,
+        SYS_inotify_add_watch, SYS_inotify_rm_watch, SYS_linkat, SYS_listxattr, SYS_llistxattr,
+        SYS_lseek, SYS_memfd_create, SYS_mkdirat, SYS_mknodat, SYS_newfstatat, SYS_open, SYS_openat,
+        SYS_openat2, SYS_pread64, SYS_preadv, SYS_preadv2, SYS_pwrite64, SYS_pwritev, SYS_pwritev2,
+        SYS_readlinkat, SYS_removexattr, SYS_renameat, SYS_renameat2, SYS_setfsgid, SYS_setfsuid,
+        SYS_setxattr, SYS_statfs, SYS_statx, SYS_symlinkat, SYS_syncfs, SYS_umask, SYS_unlinkat,
+        SYS_utimensat,
+    ],
+    &[exactly(SYS_unshare, 0, CLONE_FS as u32)],
+);
+
+const NETWORKS: Group = Group(
+    &[SYS_bind, SYS_connect, SYS_listen, SYS_setresgid, SYS_setresuid],
+    &[
+        exactly(SYS_setns, 1, CLONE_NEWNET as u32),
+        exactly(SYS_socket, 0, AF_UNIX as u32),
+        exactly(SYS_socket, 0, AF_INET as u32),
+        exactly(SYS_socket, 0, AF_INET6 as u32),
+        // Of netlink's protocols, that is routing alone.
+        exactly(SYS_socket, 0, AF_NETLINK as u32),
+        exactly(SYS_ioctl, 1, TUNSETIFF as u32),
+        exactly(SYS_ioctl, 1, TUNSETOFFLOAD as u32),
+        exactly(SYS_ioctl, 1, TUNSETVNETHDRSZ as u32),
+    ],
+);
+
+/// userfaultfd, and `PAGEMAP_SCAN`.
+const MEMORY: Group =
+    Group(&[SYS_mincore, SYS_userfaultfd], &[ioctls(0xaa), exactly(SYS_ioctl, 1, 0xc060_6610)]);
+
+fn compile(groups: &[Group]) -> Result<BpfProgram, seccompiler::BackendError> {
+    let mut rules = BTreeMap::<_, Vec<_>>::new();
+    for Group(plain, conditional) in groups {
+        rules.extend(plain.iter().map(|&call| (call, Vec::new())));
+        for &(call, argument, mask, value) in *conditional {
+            let mut all =
+                vec![SeccompCondition::new(argument, Dword, MaskedEq(mask.into()), value.into())?];
+            if (call, value) == (SYS_socket, AF_NETLINK as u32) {
+                all.push(SeccompCondition::new(
+                    2,
+                    Dword,
+                    MaskedEq(u32::MAX.into()),
+                    NETLINK_ROUTE as u64,
+                )?);
+            }
+            rules.entry(call).or_default().push(SeccompRule::new(all)?);
+        }
+    }
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::KillProcess,
+        SeccompAction::Allow,
+        TargetArch::x86_64,
+    )?;
+    // No filter can see the flags of `clone3`. Told that it does not exist, the C library uses `clone`.
+    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut program = vec![
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_clone3 as u32),
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | ENOSYS as u32),
+    ];
+    program.extend(BpfProgram::try_from(filter)?);
+    Ok(program)
+}
+
+/// For the calling thread, and those that it starts.
+pub fn allow_only(groups: &[Group]) -> io::Result<()> {
+    seccompiler::apply_filter(&compile(groups).map_err(io::Error::other)?).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use pvisor_protocol::Exit;
+
+    use super::*;
+
+    /// Whether a process with that filter lives through the call, whose arguments make it fail.
+    fn survives(groups: &[Group], call: c_long, [first, second, third]: [c_long; 3]) -> bool {
+        let program = compile(groups).unwrap();
+        let child = crate::sys::fork(|| {
+            let applied = seccompiler::apply_filter(&program);
+            // SAFETY: none of the tested calls is given memory of ours.
+            unsafe { syscall(call, first, second, third, 0, -1, 0) };
+            applied.is_err().into()
+        });
+        match crate::process::reap(child.unwrap()).map(Exit::code) {
+            Some(0) => true,
+            Some(code) if i32::from(code) == 128 + SIGSYS => false,
+            other => panic!("the child ended with {other:?}"),
+        }
+    }
+
+    #[test]
+    fn each_kind_of_thread_can_make_its_own_calls_and_dies_of_others() {
+        let [kvm_run, freeze] = [0xae80, 0xc004_5877];
+        for (call, arguments, wanted) in [
+            (SYS_ioctl, [-1, kvm_run, 0], [true, false, true]),
+            (SYS_openat, [-1, 0, 0], [false, true, true]),
+            (SYS_socket, [AF_INET.into(), -1, 0], [false, false, true]),
+            (SYS_setns, [-1, CLONE_NEWNET.into(), 0], [false, false, true]),
+            (SYS_mmap, [0, 0, PROT_READ.into()], [true; 3]),
+            (SYS_mmap, [0, 0, PROT_EXEC.into()], [false; 3]),
+            (SYS_ioctl, [-1, freeze, 0], [false; 3]),
+            (SYS_socket, [AF_PACKET.into(), -1, 0], [false; 3]),
+            (SYS_socket, [AF_NETLINK.into(), -1, NETLINK_NETFILTER.into()], [false; 3]),
+            (SYS_setns, [-1, 0, 0], [false; 3]),
+            (SYS_unshare, [-1, 0, 0], [false; 3]),
+            (SYS_clone, [CLONE_SIGHAND.into(), 0, 0], [false; 3]),
+            (SYS_execve, [0; 3], [false; 3]),
+            (SYS_mount, [0; 3], [false; 3]),
+            (SYS_chroot, [0; 3], [false; 3]),
+            (SYS_ptrace, [-1, 0, 0], [false; 3]),
+            (SYS_bpf, [-1, 0, 0], [false; 3]),
+            (SYS_io_uring_setup, [0; 3], [false; 3]),
+            (SYS_open_by_handle_at, [-1, 0, 0], [false; 3]),
+        ] {
+            let found = [VCPU, DEVICE, CONTROL].map(|groups| survives(groups, call, arguments));
+            assert_eq!(found, wanted, "call {call} with {arguments:?}");
+        }
+    }
+}
