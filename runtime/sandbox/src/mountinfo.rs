@@ -18,7 +18,12 @@ pub struct Mount {
 }
 
 pub fn read() -> Result<Vec<Mount>> {
-    let table = std::fs::read("/proc/self/mountinfo").cannot("read /proc/self/mountinfo")?;
+    of_process("self")
+}
+
+pub fn of_process(pid: impl std::fmt::Display) -> Result<Vec<Mount>> {
+    let path = format!("/proc/{pid}/mountinfo");
+    let table = std::fs::read(&path).cannot(format_args!("read {path}"))?;
     Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 

@@ -21,6 +21,10 @@ pub fn fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
     })
 }
 
+/// Keeps a test that forks apart from one whose locks the child would inherit.
+#[cfg(test)]
+pub static FORKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
 /// Ends every thread at once, without running exit handlers.
 pub fn exit(code: u8) -> ! {
     // SAFETY: the call takes no pointers and does not return.

@@ -15,6 +15,8 @@ use crate::{Changes, Context, Error, Name, Result, Version, stored};
 
 const LEDGER: &str = "stage.json";
 const SCRATCH: &str = "run";
+/// In a fork of a stage, until its run begins.
+const UNBORN: &str = "unborn";
 const REMEDY: &str = "its changed files are in `upper` beside it, and `pvisor drop` removes it";
 
 /// The directory that holds a user's stages and records.
@@ -165,6 +167,10 @@ impl Stages {
     /// the directories of that run's scratch that are copied too.
     pub fn fork(&self, parent: &str, name: &str, inside: &[&str]) -> Result<Stage> {
         let (from, dir) = (self.dir_of(parent), self.dir_of(name));
+        // What a fork that was killed has left.
+        for name in self.names()?.iter().filter(|name| self.dir_of(name).join(UNBORN).exists()) {
+            let _ = self.remove(name, || ());
+        }
         match DirBuilder::new().mode(0o700).create(&dir) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 let remedy = "drop it, or choose another name";
@@ -174,6 +180,7 @@ impl Stages {
         }
         let lock = self.lock(name, Access::Write)?;
         let copy = || {
+            fs::write(dir.join(UNBORN), "").cannot(format_args!("write to {dir:?}"))?;
             let ledger: Ledger = stored::read(&from.join(LEDGER), REMEDY)?;
             let inside = inside.iter().map(|part| Path::new(SCRATCH).join(part));
             for part in ["upper", "home"].map(PathBuf::from).into_iter().chain(inside) {
@@ -290,6 +297,7 @@ impl Stage {
     /// In place of [`Stage::begin`], for one that [`Stages::fork`] has made.
     pub fn go_on(&mut self, record: PathBuf) -> Result<i64> {
         self.ledger.record = Some(record);
+        fs::remove_file(self.dir.join(UNBORN)).cannot(format_args!("write to {:?}", self.dir))?;
         self.save().map(|()| self.ledger.since)
     }
 

@@ -7,7 +7,7 @@ use super::Container;
 use crate::monitor::Monitor;
 use crate::settings::Settings;
 use crate::snapshot::{Draft, Earlier};
-use crate::{ContainerId, Result, Runtime};
+use crate::{ContainerId, Result, Runtime, log};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CheckpointOptions {
@@ -46,7 +46,7 @@ impl Container {
     ) -> Result<()> {
         let _lock = self.lock()?;
         let status = self.require_own_vm("checkpoint")?;
-        let has_files =
+        let mut has_files =
             files.unwrap_or(leave_running && self.record.can_branch && !self.is_managed());
         let mut draft = Draft::new(image)?;
         if has_files {
@@ -62,10 +62,20 @@ impl Container {
             let timeout = settings.offload.timeout;
             let kept = draft.fill(|pipes| monitor.save(container, pipes, inventory, timeout))?;
             earlier.iter().try_for_each(|earlier| earlier.lend_memory(&mut draft, &kept))?;
-            if has_files {
-                let listed = |tree| self.list(&tree).map(|listing| (tree, listing));
-                let earlier = earlier.as_ref().map(|earlier| &earlier.trees);
-                draft.add_trees(self.trees()?.into_iter().map(listed), self.began(), earlier)?;
+            let listed = |tree| self.list(&tree).map(|listing| (tree, listing));
+            let list = || self.trees()?.into_iter().map(listed).collect::<Result<_>>();
+            match has_files.then(list) {
+                Some(Err(error)) if files.is_none() => {
+                    log::warn(format_args!(
+                        "the checkpoint holds no files, as with --no-files: {error}"
+                    ));
+                    has_files = false;
+                }
+                Some(trees) => {
+                    let earlier = earlier.as_ref().map(|earlier| &earlier.trees);
+                    draft.add_trees(trees?, self.circumstances()?, earlier)?;
+                }
+                None => {}
             }
             // One that was killed meanwhile may have been saved half dead.
             self.require_alive().map(drop)

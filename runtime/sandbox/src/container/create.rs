@@ -119,7 +119,7 @@ impl Runtime {
         if let Some((Recipe { trees, .. }, lifeline)) = recipe.as_ref().zip(lifeline) {
             plan.is_staged = true;
             for mount in &mut plan.mounts {
-                mount.is_private = trees.iter().any(|(path, _)| *path == mount.destination);
+                mount.is_private = trees.iter().any(|tree| tree.path == mount.destination);
             }
             stdio.add_lifeline(&mut guest_stdio, lifeline)?;
         }

@@ -116,8 +116,12 @@ impl Restoration {
     pub fn bring_files(&self, rootfs: &Path) -> Result<()> {
         let Some((trees, _)) = &self.trees else { return Ok(()) };
         let tree = ("/".into(), Files::at(rootfs)?);
-        let reversal = trees.reversal(&tree, true)?;
-        Ok(reversal.check().and_then(|()| reversal.perform())?)
+        // In one that the checkpoint's processes have had before, anything may have changed.
+        let is_known = trees.circumstances().rootfs == rootfs || tree.1.has_mark(&self.guest_name);
+        let reversal = trees.reversal(&tree, !is_known)?;
+        reversal.check()?;
+        tree.1.mark(&self.guest_name);
+        Ok(reversal.perform()?)
     }
 }
 

@@ -41,7 +41,11 @@ impl Container {
 
         // A guest that does not answer is one more reason to go back.
         let (suspension, _) = self.try_suspend(status, false)?;
-        let trees = self.trees()?;
+        self.check_mounts(&saved)?;
+        let mut trees = self.trees()?;
+        // The container cannot have changed it.
+        let is_read_only = self.dir.config()?.root.is_some_and(|root| root.readonly);
+        trees.retain(|_| !is_read_only);
         trees
             .iter()
             .try_for_each(|tree| saved.reversal(tree, false)?.check().map_err(Error::from))?;
@@ -49,7 +53,10 @@ impl Container {
         let mut next = Self { dir: self.dir.clone(), record: self.record.clone() };
         next.record.last_checkpoint = Some(image.to_owned());
         let limits = next.replace_vm(&settings, checkpoint, (&saved, &trees)).map_err(|error| {
-            let remedy = "delete it, and start it again with `pvisor restore --files`";
+            let remedy = match self.record.recipe {
+                Some(_) => "its stage has what was put back so far",
+                None => "`pvisor restore --files` starts it again, from a bundle of its image",
+            };
             Error::Reported(format!("{error}. The container has stopped; {remedy}"))
         })?;
         let limited = next.limit_restored(limits);
@@ -78,6 +85,17 @@ impl Container {
         Err(Error::file(&checkpoint.dir, problem))
     }
 
+    /// A mount moves with the directory that it is in, and cannot be put back.
+    fn check_mounts(&self, saved: &Trees) -> Result<()> {
+        let now = self.mount_points()?;
+        match saved.circumstances().mount_points.iter().find(|point| !now.contains(point)) {
+            None => Ok(()),
+            Some(point) => Err(Error::Reported(format!(
+                "the mount on {point:?} is no longer there; in the container, move its directory back first"
+            ))),
+        }
+    }
+
     /// If this fails or we die, the stand-in exits. Returns the limits that the guest has yet to apply.
     fn replace_vm(
         &mut self,
@@ -92,6 +110,7 @@ impl Container {
         for tree in trees {
             saved.reversal(tree, false)?.perform()?;
         }
+        self.refresh_overlays()?;
         log::phase("files-reverted");
 
         let hand = |this: &Self, channel: &Channel| {

@@ -14,7 +14,6 @@ pub(crate) use self::branch::Branch;
 pub(crate) use self::brood::{Brood, Gate};
 use crate::container::{Heritage, rootless};
 use crate::monitor::Monitor;
-use crate::plan::mounts;
 use crate::settings::Settings;
 use crate::snapshot::Checkpoint;
 use crate::state::StateDir;
@@ -87,15 +86,11 @@ impl Container {
                 return Err(Error::Exists { id: child.clone() });
             }
         }
-        let (config, is_own) = (self.dir.config()?, self.record.recipe.as_ref());
-        let is_own =
-            |path: &PathBuf| is_own.is_some_and(|it| it.trees.iter().any(|t| t.0 == *path));
-        let exported = self.record.wiring.iter().flat_map(|wiring| &wiring.exports);
-        let mut volumes = exported.map(|(destination, _)| destination).filter(|it| !is_own(it));
-        match volumes.find(|it| mounts::is_writable_volume(&config.mounts, it)) {
-            Some(volume) if !options.share_volumes => Err(Error::Reported(format!(
-                "container {id} can write to the volume on {volume:?}, where its children would see \
-                 each other's writes; make that read-only, or give --share-volumes"
+        match self.mounts()?.0.into_iter().find(|mount| mount.is_writable) {
+            Some(mount) if !options.share_volumes => Err(Error::Reported(format!(
+                "container {id} can write to the volume on {:?}, where its children would see each \
+                 other's writes; make that read-only (`rro` covers mounts inside), or give --share-volumes",
+                mount.point
             ))),
             _ => Ok(()),
         }

@@ -159,13 +159,15 @@ pub fn allow_only(groups: &[Group]) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use pvisor_protocol::Exit;
+    use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
     use super::*;
 
     /// Whether a process with that filter lives through the call, whose arguments make it fail.
     fn survives(groups: &[Group], call: c_long, [first, second, third]: [c_long; 3]) -> bool {
-        let program = compile(groups).unwrap();
+        let (program, _alone) = (compile(groups).unwrap(), crate::sys::FORKING.lock());
         let child = crate::sys::fork(|| {
+            let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
             let applied = seccompiler::apply_filter(&program);
             // SAFETY: none of the tested calls is given memory of ours.
             unsafe { syscall(call, first, second, third, 0, -1, 0) };

@@ -94,7 +94,8 @@ impl Mount {
     }
 
     pub fn is_read_only(&self) -> bool {
-        are_read_only(&self.options)
+        let last = self.options.iter().rfind(|option| matches!(option.as_str(), "ro" | "rw"));
+        last.is_some_and(|option| option == "ro") || self.has("rro")
     }
 
     pub fn is_dir(&self) -> bool {
@@ -112,17 +113,6 @@ impl Mount {
     pub fn split_options(&self) -> (Vec<String>, Vec<String>) {
         self.options.iter().cloned().partition(|option| !known_options().contains(&option.as_str()))
     }
-}
-
-fn are_read_only(options: &[String]) -> bool {
-    let last = options.iter().rfind(|option| matches!(option.as_str(), "ro" | "rw"));
-    last.is_some_and(|option| option == "ro") || options.iter().any(|option| option == "rro")
-}
-
-/// For the destination of a mount that has an export.
-pub fn is_writable_volume(listed: &[oci::Mount], destination: &Path) -> bool {
-    let mut there = listed.iter().filter(|it| Path::new("/").join(&it.destination) == destination);
-    there.any(|mount| mount.kind != "tmpfs" && !are_read_only(&mount.options))
 }
 
 pub fn classify(listed: &[oci::Mount], bundle: &Path, devices: &mut Devices) -> Result<Vec<Mount>> {

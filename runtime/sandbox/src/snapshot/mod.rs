@@ -10,4 +10,4 @@ pub use self::checkpoint::{Checkpoint, Earlier, Inventory, SavedContainer};
 pub use self::envelope::{seal, unseal};
 pub use self::parts::Draft;
 pub use self::template::Template;
-pub use self::trees::{Tree, Trees};
+pub use self::trees::{Circumstances, Tree, Trees};

@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_draft_clears_away_an_abandoned_one_and_leaves_nothing_itself() {
-        let dir = tempfile::tempdir().unwrap();
+        let (dir, _alone) = (tempfile::tempdir().unwrap(), crate::sys::FORKING.lock());
         let kept = ["inventory.img", "memory-0123456789abcdef.img", "notes-0123456789abcdee.img"];
         kept.iter().for_each(|name| fs::write(dir.path().join(name), "").unwrap());
         let mut abandoned = Draft::new(dir.path()).unwrap();

@@ -16,10 +16,18 @@ use crate::{Error, Result};
 /// A tree that only one container writes to, with its path there.
 pub type Tree = (PathBuf, Files);
 
+/// What tells whether a checkpoint's files suit a container.
+#[derive(Serialize, Deserialize)]
+pub struct Circumstances {
+    /// What has not changed since this time is the image's, in nanoseconds since 1970.
+    pub image_before: Option<i64>,
+    pub rootfs: PathBuf,
+    pub mount_points: Vec<PathBuf>,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    /// What has not changed since this time is the image's, in nanoseconds since 1970.
-    image_before: i64,
+    circumstances: Circumstances,
     archives: Vec<(PathBuf, Archive)>,
 }
 
@@ -48,6 +56,10 @@ impl Trees {
         self.saved.archives.iter().find(|(other, _)| other == path).map(|(_, archive)| archive)
     }
 
+    pub fn circumstances(&self) -> &Circumstances {
+        &self.saved.circumstances
+    }
+
     /// What it takes to put `tree` back. One that `is_new` must be of the checkpoint's image.
     pub fn reversal<'a>(&'a self, (path, files): &'a Tree, is_new: bool) -> Result<Reversal<'a>> {
         let archive = self.archive(path).ok_or_else(|| {
@@ -55,7 +67,10 @@ impl Trees {
                 "the checkpoint lacks the files of {path:?}; use one of this container"
             ))
         })?;
-        Ok(files.reversal((archive, &self.packs), is_new.then_some(self.saved.image_before))?)
+        Ok(files.reversal(
+            (archive, &self.packs),
+            self.circumstances().image_before.filter(|_| is_new),
+        )?)
     }
 }
 
@@ -63,20 +78,19 @@ impl Draft {
     /// Adds `trees`, each with its listing, without the data that `earlier` has.
     pub fn add_trees(
         &mut self,
-        trees: impl Iterator<Item = Result<(Tree, Listing)>>,
-        image_before: i64,
+        trees: Vec<(Tree, Listing)>,
+        circumstances: Circumstances,
         earlier: Option<&Trees>,
     ) -> Result<()> {
         let pack = self.add(PACK, 0)?;
         let (mut packs, mut archives) = (Packs::new(&pack), Vec::new());
-        for tree in trees {
-            let ((path, files), listing) = tree?;
+        for ((path, files), listing) in trees {
             let old = (earlier.and_then(|earlier| earlier.archive(&path)), random_number()?);
             archives.push((path, files.archive(listing, old, &mut packs)?));
         }
         let kept = packs.finish().cannot(self.action())?;
         self.adopt(PACK, earlier.map_or(&[], |earlier| &earlier.packs), &kept)?;
-        seal(&self.add(LISTING, 0)?, &Saved { image_before, archives }).cannot(self.action())
+        seal(&self.add(LISTING, 0)?, &Saved { circumstances, archives }).cannot(self.action())
     }
 }
 

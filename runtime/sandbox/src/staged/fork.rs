@@ -21,8 +21,17 @@ pub struct Recipe {
     pub(super) user: User,
     pub(super) tools: Vec<Tool>,
     pub(super) mount_points: Vec<PathBuf>,
-    /// Those that only it writes to. One that is an overlay has its upper and its lower directory.
-    pub trees: Vec<(PathBuf, Option<[PathBuf; 2]>)>,
+    pub trees: Vec<OwnTree>,
+}
+
+/// One that only the sandbox writes to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OwnTree {
+    /// In the sandbox.
+    pub path: PathBuf,
+    /// On the host: all of it, or the upper directory of an overlay.
+    pub dir: PathBuf,
+    pub is_upper: bool,
 }
 
 /// What a run that goes on from another's has in place of the caller's circumstances.

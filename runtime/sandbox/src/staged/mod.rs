@@ -24,7 +24,7 @@ use pvisor_workspace::record::Record;
 use pvisor_workspace::{Access, Changes, Stage, Stages, Summary};
 
 use self::fork::Inherited;
-pub use self::fork::Recipe;
+pub use self::fork::{OwnTree, Recipe};
 pub use self::image::{ImageMounter, MountedImage};
 pub use self::options::{ExtraMount, Publication, SandboxOptions};
 pub use self::replay::Replay;

@@ -135,7 +135,7 @@ impl Session<'_> {
                     user: user.clone(),
                     tools: tree.tools.clone(),
                     mount_points: tree.mount_points.clone(),
-                    trees: tree.own_trees(&base, stage),
+                    trees: tree.own_trees(stage, user),
                 };
                 let heritage = self.inherited.as_mut().and_then(|it| it.heritage.take());
                 let start = heritage.map_or(Start::Fresh, |it| Start::Fork(it.into()));

@@ -13,7 +13,7 @@ use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use super::tools::Tool;
 use super::user::{HOST_NAME, User};
-use super::{Recipe, SandboxOptions, tools};
+use super::{OwnTree, Recipe, SandboxOptions, tools};
 use crate::error::Context;
 use crate::mounting::{self, Root, Target, attach, copy_tree, overlay};
 use crate::{Error, Result, mountinfo, sys};
@@ -159,19 +159,22 @@ impl Tree {
         Ok(tree)
     }
 
-    /// The trees that only the sandbox writes to, as a [`Recipe`] lists them.
-    pub fn own_trees(&self, base: &Base, stage: &Stage) -> Vec<(PathBuf, Option<[PathBuf; 2]>)> {
-        let workspace = self.root.find(stage.workspace()).map(|found| found.path).ok();
-        let describe = |Place { path, .. }: &Place| {
-            let is_workspace = workspace.as_ref() == Some(path);
-            (path.clone(), is_workspace.then(|| [stage.upper(), stage.workspace().into()]))
+    pub fn own_trees(&self, stage: &Stage, user: &User) -> Vec<OwnTree> {
+        let all = [
+            (Path::new("/tmp"), stage.scratch().join("tmp"), false),
+            (&user.home, stage.home(), false),
+            (stage.workspace(), stage.upper(), true),
+        ];
+        let root = self.is_image.then(|| (Path::new("/"), stage.scratch().join("root"), true));
+        let describe = |(path, dir, is_upper): (&Path, _, _)| OwnTree {
+            path: self.root.find(path).map_or(path.into(), |it| it.path),
+            dir,
+            is_upper,
         };
-        // The image is mounted only where we are.
-        let image = within(Path::new(&format!("/proc/{}/root", std::process::id())), &base.image());
-        let root = self.is_image.then(|| ("/".into(), Some([stage.scratch().join("root"), image])));
-        root.into_iter()
-            .chain(self.places.iter().filter(|it| !it.is_shared).map(describe))
-            .collect()
+        // A --mount can take the place of one.
+        let is_covered =
+            |it: &OwnTree| self.places.iter().any(|p| p.is_shared && p.path == it.path);
+        all.into_iter().chain(root).map(describe).filter(|it| !is_covered(it)).collect()
     }
 
     pub fn on_host(&self, path: &Path) -> PathBuf {

@@ -92,6 +92,7 @@ impl StandIn {
             Command::Replace => self.replace_vm(&client),
             Command::Guest(request) => self.relay(&client, request),
             Command::Suspend { paused, may_discard } => {
+                let _still = lock(&self.suspension);
                 // Input that has been read by now reaches the guest ahead of the request.
                 self.streams.hold(PATIENCE);
                 let answer = self.perform(Request::Suspend).and_then(|reply| {
@@ -144,6 +145,7 @@ impl StandIn {
             Pending { is_closed: true, .. } => return not_running(),
             Pending { waiting, .. } => waiting.insert(number, sender),
         };
+        drop(lock(&self.replacing));
         let _ = self.session().send(&ToGuest::Request(number, request));
         match answer.recv_timeout(PATIENCE) {
             Ok(answer) => answer,

@@ -78,6 +78,8 @@ struct StandIn {
     /// Held while it changes to another VM, and set once the old one no longer counts.
     replacing: Mutex<()>,
     is_between_vms: Arc<AtomicBool>,
+    /// Held while the container is suspended. A signal sent then would be copied, or rolled back.
+    suspension: Mutex<()>,
 }
 
 impl Recruit {
@@ -135,6 +137,7 @@ impl Recruit {
             loans: duties.as_mut().map_or(Vec::new(), |duties| std::mem::take(&mut duties.loans)),
             replacing: Mutex::default(),
             is_between_vms,
+            suspension: Mutex::default(),
         }));
 
         let ending = stand_in.begin(signals, duties).and_then(|oom| stand_in.follow(oom));
@@ -202,6 +205,7 @@ impl StandIn {
 
     fn forward_signals(&self, signals: &OwnedFd) {
         while let Ok(signal) = sys::next_signal(signals) {
+            drop(lock(&self.suspension));
             if signal.number == libc::SIGWINCH && self.window.is_some() {
                 self.send_window_size();
             } else if !signal.is_own {

@@ -24,8 +24,10 @@ pub struct Archive {
     /// Secret, so that a guest cannot aim for a collision.
     pub(super) seed: u64,
     pub(super) listing: Listing,
-    /// For each name that is the container's own, and not a lower directory's. Only files have any.
-    pub(super) contents: BTreeMap<Name, Option<Content>>,
+    /// For each file.
+    pub(super) contents: BTreeMap<Name, Content>,
+    /// Whether it is of an overlay's upper directory, and so only of changes.
+    pub(super) is_upper: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -124,7 +126,7 @@ impl Content {
 impl Archive {
     /// How many packs it needs.
     pub fn packs(&self) -> usize {
-        1 + self.contents.values().flatten().map(|it| usize::from(it.pack)).max().unwrap_or(0)
+        1 + self.contents.values().map(|it| usize::from(it.pack)).max().unwrap_or(0)
     }
 
     /// Refuses a listing that no tree has.
@@ -149,24 +151,21 @@ impl Files {
         (earlier, seed): (Option<&Archive>, u64),
         packs: &mut Packs<'_>,
     ) -> Result<Archive> {
-        let (seed, own) = (earlier.map_or(seed, |it| it.seed), self.own_names()?);
-        let mut contents = BTreeMap::<Name, Option<Content>>::new();
-        let is_own = |name: &Name| own.as_ref().is_none_or(|own| own.nodes.contains_key(name));
-        for (name, node) in listing.nodes.iter_mut().filter(|(name, _)| is_own(name)) {
-            let Kind::File(first) = node.kind.clone() else {
-                contents.insert(name.clone(), None);
-                continue;
-            };
+        let (seed, mut contents) = (earlier.map_or(seed, |it| it.seed), BTreeMap::new());
+        for (name, node) in &mut listing.nodes {
+            let Kind::File(first) = node.kind.clone() else { continue };
             let old = earlier
-                .and_then(|it| Some((it.listing.nodes.get(name)?, (*it.contents.get(name)?)?)));
+                .and_then(|it| it.listing.nodes.get(name).zip(it.contents.get(name).copied()));
             let mut store = || {
                 if let Some((old, content)) = old.filter(|(old, _)| old.is_still(node)) {
                     node.attributes.clone_from(&old.attributes);
                     return Ok(packs.keep(content));
                 }
                 let (file, size) = self.tree.file(name)?;
-                (node.attributes, node.stamp.size) = (listing::attributes(&file, false)?, size);
-                if let Some(content) = first.as_ref().and_then(|first| *contents.get(first)?) {
+                (node.attributes, node.stamp.size) =
+                    (listing::attributes(&file, self.is_upper)?, size);
+                if let Some(content) = first.as_ref().and_then(|first| contents.get(first).copied())
+                {
                     return Ok(content);
                 }
                 match old.filter(|(old, _)| old.stamp.size == size) {
@@ -177,14 +176,8 @@ impl Files {
                 }
             };
             let content = store().cannot(format_args!("save {}", self.shown(name)))?;
-            contents.insert(name.clone(), Some(content));
+            contents.insert(name.clone(), content);
         }
-        Ok(Archive { seed, listing, contents })
-    }
-
-    /// What its upper directory has, if it is layered.
-    pub(super) fn own_names(&self) -> Result<Option<Listing>> {
-        let listed = self.layers.as_ref().map(|(upper, _)| Listing::of(upper, false));
-        listed.transpose().cannot(format_args!("list the changes to {:?}", self.path))
+        Ok(Archive { seed, listing, contents, is_upper: self.is_upper })
     }
 }

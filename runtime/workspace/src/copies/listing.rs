@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::tree::{self, Stamp, Tree};
 use crate::{LONGEST_PATH, Name};
 
+/// See [`super::Files::mark`].
+pub const MARK: &str = "user.pvisor.lineage";
+
 /// Extended attributes, by name.
 pub type Attributes = BTreeMap<Name, Vec<u8>>;
 
@@ -19,6 +22,9 @@ pub type Attributes = BTreeMap<Name, Vec<u8>>;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Listing {
     pub(super) nodes: BTreeMap<Name, Node>,
+    /// What is left out, with all that is in it, because no call would take its path.
+    #[serde(skip)]
+    pub(super) too_long: Vec<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,7 +100,7 @@ impl Listing {
     pub(super) fn of(tree: &Tree, is_upper: bool) -> io::Result<Self> {
         let (began, mut nodes, mut linked) = (tree::now(), BTreeMap::new(), Vec::new());
         let (root, _) = Node::at(tree.root(), b"", began)?.ok_or(Errno::NOENT)?;
-        let mut ahead = vec![(Name::default(), root)];
+        let (mut ahead, mut too_long) = (vec![(Name::default(), root)], Vec::new());
         while let Some((path, mut node)) = ahead.pop() {
             let within = |error: io::Error| {
                 let cause = pvisor_protocol::describe(&error);
@@ -105,7 +111,8 @@ impl Listing {
             for last in tree::names(&dir).map_err(within)? {
                 let name = path.join(&last);
                 if name.0.len() > LONGEST_PATH {
-                    return Err(within(Errno::NAMETOOLONG.into()));
+                    too_long.push(name);
+                    continue;
                 }
                 match Node::at(&dir, &last, began).map_err(within)? {
                     Some((node, _)) if node.kind == Kind::Directory => ahead.push((name, node)),
@@ -129,13 +136,13 @@ impl Listing {
                 node.kind = Kind::File(Some(first.clone()));
             }
         }
-        Ok(Self { nodes })
+        Ok(Self { nodes, too_long })
     }
 
     pub(super) fn of_root(tree: &Tree) -> io::Result<Self> {
         let (root, _) = Node::at(tree.root(), b"", 0)?.ok_or(Errno::NOENT)?;
         let root = Node { attributes: attributes(tree.root(), false)?, ..root };
-        Ok(Self { nodes: [(Name::default(), root)].into() })
+        Ok(Self { nodes: [(Name::default(), root)].into(), too_long: Vec::new() })
     }
 
     /// Where other file systems are mounted in it, as absolute paths from its root.
@@ -161,6 +168,7 @@ pub fn attributes(file: impl AsFd, is_upper: bool) -> io::Result<Attributes> {
         listed => listed?,
     };
     let is_kept = |key: &&[u8]| match key.strip_prefix(b"user.") {
+        Some(_) if *key == MARK.as_bytes() => false,
         Some(rest) => is_upper || !rest.starts_with(b"overlay."),
         None => key.starts_with(b"system.posix_acl_") || *key == b"security.capability",
     };

@@ -15,12 +15,12 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, FileType};
 
 pub use self::archive::{Archive, Packs};
-use self::listing::Kind;
 pub use self::listing::Listing;
+use self::listing::{Kind, MARK};
 pub use self::revert::Reversal;
 use self::writer::Writer;
 use crate::tree::Tree;
-use crate::{Context, Name, Result};
+use crate::{Context, Error, LONGEST_PATH, Name, Result};
 
 /// A directory tree, as far as it lies in one mount.
 pub struct Files {
@@ -29,14 +29,12 @@ pub struct Files {
     path: PathBuf,
     /// Whether it is an overlay's upper directory, whose marks are part of it.
     is_upper: bool,
-    /// For an overlay whose lower directory is not the container's: the upper one, and that.
-    layers: Option<(Tree, Tree)>,
 }
 
 impl Files {
     pub fn at(path: &Path) -> Result<Self> {
         let tree = Tree::at(path).cannot(format_args!("open {path:?}"))?;
-        Ok(Self { tree, path: path.to_owned(), is_upper: false, layers: None })
+        Ok(Self { tree, path: path.to_owned(), is_upper: false })
     }
 
     pub fn upper_at(path: &Path) -> Result<Self> {
@@ -46,16 +44,32 @@ impl Files {
     /// `path` is what messages call it.
     pub fn of(dir: impl AsFd, path: &Path) -> Result<Self> {
         let tree = Tree::of(dir).cannot(format_args!("open {path:?}"))?;
-        Ok(Self { tree, path: path.to_owned(), is_upper: false, layers: None })
-    }
-
-    /// Says that it is an overlay. What shows through from `lower` is then neither archived nor reverted.
-    pub fn layered(self, upper: &Path, lower: &Path) -> Result<Self> {
-        Ok(Self { layers: Some((Self::at(upper)?.tree, Self::at(lower)?.tree)), ..self })
+        Ok(Self { tree, path: path.to_owned(), is_upper: false })
     }
 
     pub fn list(&self) -> Result<Listing> {
+        let listing = self.list_what_can_be()?;
+        match listing.too_long.first().map(Name::to_string) {
+            None => Ok(listing),
+            Some(name) => Err(Error::Refused(format!(
+                "cannot copy {:?}: {name:.80}... has over {LONGEST_PATH} bytes; remove or move it",
+                self.path
+            ))),
+        }
+    }
+
+    fn list_what_can_be(&self) -> Result<Listing> {
         Listing::of(&self.tree, self.is_upper).cannot(format_args!("list {:?}", self.path))
+    }
+
+    /// Leaves a note on the root, where the file system has room for one. No copy takes it along.
+    pub fn mark(&self, note: &str) {
+        let _ = fs::fsetxattr(self.tree.root(), MARK, note.as_bytes(), fs::XattrFlags::empty());
+    }
+
+    pub fn has_mark(&self, note: &str) -> bool {
+        let mut found = vec![0; note.len()];
+        fs::fgetxattr(self.tree.root(), MARK, &mut found[..]).is_ok() && found == note.as_bytes()
     }
 
     fn shown(&self, name: &Name) -> String {
@@ -94,7 +108,7 @@ impl Files {
         let mut writer = Writer::new(&target, self.is_upper);
         for name in &wanted {
             let mut write = || match now.nodes.get(name) {
-                Some(node) => writer.put(name, node, |file| self.copy_data(&self.tree, name, file)),
+                Some(node) => writer.put(name, node, |file| self.copy_data(name, file)),
                 None => writer.make_node(name, FileType::CharacterDevice, 0),
             };
             write().cannot(format_args!("copy {} to {to:?}", self.shown(name)))?;
@@ -103,13 +117,8 @@ impl Files {
     }
 
     /// Returns the file's extended attributes.
-    fn copy_data(
-        &self,
-        from: &Tree,
-        name: &Name,
-        to: &std::fs::File,
-    ) -> io::Result<listing::Attributes> {
-        let (file, size) = from.file(name)?;
+    fn copy_data(&self, name: &Name, to: &std::fs::File) -> io::Result<listing::Attributes> {
+        let (file, size) = self.tree.file(name)?;
         if size > 0 && fs::ioctl_ficlone(to, &file).is_err() {
             writer::copy_without_holes(&file, size, to)?;
         }

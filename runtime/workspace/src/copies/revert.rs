@@ -31,12 +31,13 @@ impl Files {
         image_before: Option<i64>,
     ) -> Result<Reversal<'a>> {
         archive.check()?;
-        let (then, now, own) = (&archive.listing.nodes, self.list()?, self.own_names()?);
+        if archive.is_upper != self.is_upper {
+            let problem =
+                "only a sandbox can use a sandbox's checkpoint, which holds only its changes";
+            return Err(Error::Refused(problem.into()));
+        }
+        let (then, now) = (&archive.listing.nodes, self.list_what_can_be()?);
         let is_images = |node: &Node| image_before.is_some_and(|time| node.stamp.changed < time);
-        let shows_through = |name: &Name| {
-            own.as_ref().is_some_and(|own| !own.nodes.contains_key(name))
-                && !archive.contents.contains_key(name)
-        };
         let mut pinned = BTreeSet::new();
         for listing in [&now, &archive.listing] {
             let mounts = listing.nodes.iter().filter(|(_, node)| node.kind == Kind::Mount);
@@ -49,11 +50,7 @@ impl Files {
         for (name, node) in now.nodes.iter().filter(|(name, _)| !is_covered(name)) {
             let is_dir = node.kind == Kind::Directory;
             let stays = match then.get(name) {
-                _ if shows_through(name) && !name.ancestors().any(|it| removed.contains(&it)) => {
-                    true
-                }
                 Some(old) if is_dir => old.kind == Kind::Directory,
-                Some(old) if is_images(old) && old.looks_like(node) => true,
                 Some(old) => {
                     let same = self.is_same(archive, name, old, node);
                     same.cannot(format_args!("read {}", self.shown(name)))?
@@ -76,12 +73,10 @@ impl Files {
         for (name, old) in then.iter().filter(|(name, _)| !is_covered(name)) {
             let node = now.nodes.get(name).filter(|_| !removed.contains(name));
             match node {
-                Some(_) if shows_through(name) => continue,
                 Some(node) if old.kind == Kind::Directory && old.looks_like(node) => continue,
                 Some(_) if old.kind == Kind::Directory => {}
                 Some(_) if remade.contains(group(name)) => relinked.push(name.clone()),
                 Some(_) => continue,
-                None if self.is_gone_below(archive, name)? => continue,
                 None => {}
             }
             written.insert(name.clone());
@@ -90,6 +85,7 @@ impl Files {
         if image_before.is_some() {
             self.check_image(archive, &now, (&removed, &written), &is_images)?;
         }
+        removed.extend(now.too_long);
         let parents: Vec<Name> = removed.iter().chain(&written).map(Name::parent).collect();
         let is_dir = |name: &Name| then.get(name).is_some_and(|it| it.kind == Kind::Directory);
         written.extend(parents.into_iter().filter(is_dir));
@@ -101,24 +97,13 @@ impl Files {
             return Ok(old.is_still(now) || old.looks_like(now));
         }
         Ok(self.has_data(archive, name)?
-            && listing::attributes(self.tree.file(name)?.0, false)? == old.attributes)
+            && listing::attributes(self.tree.file(name)?.0, self.is_upper)? == old.attributes)
     }
 
     fn has_data(&self, archive: &Archive, name: &Name) -> io::Result<bool> {
-        let Some(Some(content)) = archive.contents.get(name) else { return Ok(false) };
+        let Some(content) = archive.contents.get(name) else { return Ok(false) };
         let (file, size) = self.tree.file(name)?;
         Ok(encode(&file, size, archive.seed, &mut io::sink())?.1 == content.hash)
-    }
-
-    /// Whether it was the lower directory's, which has lost it since.
-    fn is_gone_below(&self, archive: &Archive, name: &Name) -> Result<bool> {
-        match self.layers.as_ref().filter(|_| !archive.contents.contains_key(name)) {
-            Some((_, lower)) => {
-                let found = lower.status(name).cannot(format_args!("find {}", self.shown(name)))?;
-                Ok(found.is_none())
-            }
-            None => Ok(false),
-        }
     }
 
     /// Times and owners may differ: they depend on how an image was unpacked.
@@ -169,7 +154,7 @@ impl Reversal<'_> {
         let Self { files, archive, packs, .. } = self;
         let mut needed = 0;
         for name in &self.written {
-            if let Some(Some(content)) = archive.contents.get(name) {
+            if let Some(content) = archive.contents.get(name) {
                 let read = content.decode(packs, archive.seed, |_, _| Ok(()));
                 read.cannot(format_args!("bring back {}", files.shown(name)))?;
                 needed += content.len();
@@ -194,17 +179,13 @@ impl Reversal<'_> {
                 removed => removed.cannot(format_args!("remove {}", files.shown(name)))?,
             }
         }
-        let mut writer = Writer::new(&files.tree, false);
+        let mut writer = Writer::new(&files.tree, files.is_upper);
         for name in &self.written {
             let node = &archive.listing.nodes[name];
-            let fill = |file: &File| match (archive.contents.get(name), &files.layers) {
-                (Some(Some(content)), _) => {
-                    content
-                        .decode(packs, archive.seed, |at, bytes| file.write_all_at(bytes, at))?;
-                    file.set_len(node.stamp.size).map(|()| node.attributes.clone())
-                }
-                (_, Some((_, lower))) => files.copy_data(lower, name, file),
-                _ => Err(io::Error::other("it is a sandbox's checkpoint, which has only changes")),
+            let fill = |file: &File| {
+                let content = archive.contents.get(name).ok_or(io::ErrorKind::InvalidData)?;
+                content.decode(packs, archive.seed, |at, bytes| file.write_all_at(bytes, at))?;
+                file.set_len(node.stamp.size).map(|()| node.attributes.clone())
             };
             writer
                 .put(name, node, fill)

@@ -56,10 +56,13 @@ fn each_child_has_a_stage_of_its_own_to_review_and_apply() {
 fn a_rollback_undoes_the_sandboxs_changes_and_leaves_the_hosts() {
     let Some((mut shell, project)) = running("") else { return };
     let back = "pvisor checkpoint --leave-running --image-path $T/saved $S
-        ask $S 'word=lost; rm -r src ~/note; echo x | tee gone extra /tmp/note >/dev/null'
-        echo mine >hosts; pvisor rollback $S $T/saved
-        ask $S 'echo $word; cat src/* ~/note /tmp/note; ls'; echo 'exit 4' >$T/$S.in";
-    project.sh(&format!("{ASK}{back}")).prints("kept\nnew\nold\nhome\ntmp\nhosts\nsrc");
+        mkdir docs; echo mine | tee docs/hosts notes >/dev/null
+        ask $S 'word=lost; rm -r src ~/note; echo x | tee -a gone extra /tmp/note docs/own notes >/dev/null'
+        pvisor rollback $S $T/saved
+        ask $S 'echo $word; cat src/* ~/note /tmp/note notes; ls . docs | xargs'
+        echo later >src/b; echo 'exit 4' >$T/$S.in";
+    let wanted = "kept\nnew\nold\nhome\ntmp\nmine\n.: docs notes src docs: hosts";
+    project.sh(&format!("{ASK}{back}")).prints(wanted);
     assert_eq!(shell.0.wait().unwrap().code(), Some(4));
     project.sh("pvisor review $S").prints("D  gone\nM  src/a");
 }

@@ -68,6 +68,24 @@ fn a_fork_that_fails_leaves_the_parent_running_and_no_child() {
 
 #[test]
 #[ignore = "long"]
+fn a_writable_mount_inside_a_read_only_volume_is_refused_and_a_read_only_root_is_left_alone() {
+    let bundle =
+        Bundle::running("exec sh").with_volume(&["rbind", "ro"]).with("/root/readonly", true);
+    let family = Family::new(bundle, "");
+    let run = "mount --no-mtab -t tmpfs none volume/sub; rt run -d first <>io/first.in >io/first.out 2>&1";
+    family.sh(&format!("mkdir volume/sub; mkfifo io/first.in; unshare -m bash -c '{run}'")).ok();
+    let cause = if pvisor_blackbox::on_kvm() { "\"/v/sub\"" } else { "emulated engine" };
+    family.sh("rt fork first a").fails(1, &[cause]);
+    if pvisor_blackbox::on_kvm() {
+        family.checkpoint("first", "saved");
+        family.sh("echo host >rootfs/added; rt rollback first saved").ok();
+        assert_eq!(family.ask("first", "cat /added"), "host");
+    }
+    family.delete_all();
+}
+
+#[test]
+#[ignore = "long"]
 fn a_full_disk_or_a_killed_command_leaves_no_child() {
     let hold = "grep -q '\"id\":\"slow\"' || exit 0; touch $0/waiting; until [ -e $0/go ]; do sleep 0.1; done";
     let bundle = Bundle::running("exec sh");

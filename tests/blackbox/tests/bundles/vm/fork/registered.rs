@@ -21,6 +21,11 @@ fn an_annotation_starts_a_container_from_a_registered_checkpoint_of_its_image() 
         rollout.ask("first", look),
         "warm rollout-7\nbuilt\nls: /etc/group: No such file or directory"
     );
+    // As when an engine restarts it.
+    rollout.ask("first", "word=later; echo x >>/etc/passwd");
+    rollout.sh("rt delete --force first; rm io/*").ok();
+    rollout.run("first");
+    assert_eq!(rollout.ask("first", "echo $word; grep -c ^x /etc/passwd"), "warm\n0");
     rollout.delete_all();
 
     let other = asking_for("warm");

@@ -41,6 +41,35 @@ fn memory_and_files_return_together_and_a_later_checkpoint_stores_only_changes()
 
 #[test]
 #[ignore = "long"]
+fn a_guests_odd_files_neither_stop_a_rollback_nor_lose_a_mount() {
+    let bundle = Bundle::running("exec sh").with_volume(&["bind"]);
+    bundle.sh("sed -i 's,\"/v\",\"/srv/v\",' config.json; echo kept >volume/note").ok();
+    let Some(family) = Family::of(bundle, "") else { return };
+    family.ask("first", "trap 'echo signalled >/got' USR1");
+    family.checkpoint("first", "saved");
+    let deep = "(n=$(printf %0200d 0); for _ in $(seq 22); do mkdir $n; cd -P $n 2>/dev/null || break; done)";
+    family.ask("first", &format!("{deep}; mv /srv /moved"));
+    let bare = family.sh("rt checkpoint --leave-running --image-path bare first");
+    assert!(bare.code == Some(0) && bare.stderr.contains("holds no files"), "{bare:#?}");
+    family.sh("rt rollback first saved").fails(1, &["\"/srv/v\" is no longer there"]);
+
+    family.ask("first", "mv /moved /srv");
+    let signalled = "rt --debug --log log rollback first saved &
+        until grep -qs files-reverted log; do sleep 0.05; done; kill -USR1 $(rt state first | jq .pid); wait $!";
+    family.sh(signalled).ok();
+    pvisor_blackbox::eventually("signalled", || family.ask("first", "cat /got"));
+    assert_eq!(family.ask("first", "cat /srv/v/note; ls / | grep -c 000"), "kept\n0");
+
+    // Its own rootfs suits it, whatever has become of the image's files there.
+    family.ask("first", "echo changed >/etc/passwd");
+    let again = "rt delete --force first; rt restore -d --files --image-path saved first <>io/first.in >>io/first.out 2>&1";
+    family.sh(again).ok();
+    assert_eq!(family.ask("first", "head -c 5 /etc/passwd; echo; trap | wc -l"), "root:\n1");
+    family.delete_all();
+}
+
+#[test]
+#[ignore = "long"]
 fn a_checkpoint_that_does_not_fit_is_refused_and_the_container_runs_on() {
     let Some(family) = Family::start() else { return };
     family.ask("first", "head -c 9000000 /dev/urandom >/big");
