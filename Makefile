@@ -5,7 +5,7 @@ CARGO_TARGET_DIR ?= target
 BINDIR = $(DESTDIR)$(PREFIX)/bin
 PROGRAMS = pvisor containerd-shim-pvisor-v2
 
-.PHONY: build install demo lint test test-full bench
+.PHONY: build install deb demo lint test test-full bench
 .NOTPARALLEL:
 
 build:
@@ -14,6 +14,9 @@ build:
 
 install: build
 	@scripts/install "$(BINDIR)" $(PROGRAMS:%="$(CARGO_TARGET_DIR)/release/%")
+
+deb: build
+	@packaging/deb
 
 demo: install
 	@scripts/demo "$(BINDIR)/pvisor"

@@ -42,6 +42,7 @@ mod image;
 mod inspect;
 mod kill;
 mod list;
+mod manuals;
 mod offload;
 mod pause;
 mod ps;
@@ -69,7 +70,7 @@ verbs! {
     Setup => setup, Doctor => doctor, Inspect => inspect, Offload => offload, Wake => wake,
     Top => top, Fork => fork, Rollback => rollback, Image => image, Snapshotter => snapshotter,
     Sandbox => sandbox, Review => review, Apply => apply, Drop => drop, Allow => allow, Deny => deny,
-    Replay => replay,
+    Replay => replay, Manuals => manuals,
 }
 
 impl Verb {

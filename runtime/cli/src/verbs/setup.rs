@@ -17,11 +17,18 @@ pub struct Args {
     /// Build from this Linux 6.12 tarball instead of Debian's linux-source-6.12
     #[arg(long, value_name = "TARBALL", conflicts_with = "kernel")]
     kernel_source: Option<PathBuf>,
+
+    /// Take this program out of the engines' settings instead
+    #[arg(long, conflicts_with_all = ["allow_emulation", "kernel", "kernel_source"])]
+    remove: bool,
 }
 
 impl Args {
     pub fn run(self, runtime: &Runtime) -> Result<u8> {
-        let Self { allow_emulation, kernel, kernel_source } = self;
+        let Self { allow_emulation, kernel, kernel_source, remove } = self;
+        if remove {
+            return host::unregister(|step| drop(crate::output::line(step))).map(|()| 0);
+        }
         let recipe = include!(concat!(env!("OUT_DIR"), "/recipe.rs"));
         let options = SetupOptions { allow_emulation, kernel, kernel_source, recipe };
         host::setup(&options, |step| drop(crate::output::line(step)))?;

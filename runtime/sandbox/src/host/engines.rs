@@ -10,9 +10,9 @@ use super::setup::read_toml;
 use crate::settings::{self, find_program};
 use crate::{Error, Result, process};
 
-const NAME: &str = "pvisor";
-const DROP_IN: &str = "containers.conf.d/50-pvisor.conf";
-const DOCKER_CONFIG: &str = "/etc/docker/daemon.json";
+pub const NAME: &str = "pvisor";
+pub const DROP_IN: &str = "containers.conf.d/50-pvisor.conf";
+pub const DOCKER_CONFIG: &str = "/etc/docker/daemon.json";
 
 /// Podman's lists of what runtimes can do, with the values that it has built in. A list in a later
 /// file replaces the whole of an earlier one.
@@ -82,14 +82,15 @@ impl Engine {
     }
 }
 
+/// In the order in which Podman reads them.
+pub fn podman_dirs() -> Vec<PathBuf> {
+    let own = settings::user_dir("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("containers"));
+    ["/usr/share/containers".into(), "/etc/containers".into()].into_iter().chain(own).collect()
+}
+
 /// A file of our own, so that the user's are only read.
 fn edit_podman(runtime: &str) -> Result<Option<(PathBuf, String)>> {
-    let user_dir =
-        settings::user_dir("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("containers"));
-    let dirs: Vec<_> = ["/usr/share/containers".into(), "/etc/containers".into()]
-        .into_iter()
-        .chain(user_dir)
-        .collect();
+    let dirs = podman_dirs();
     let ours = dirs[dirs.len() - 1].join(DROP_IN);
     let mut earlier = Vec::new();
     for dir in &dirs {

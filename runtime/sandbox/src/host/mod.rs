@@ -4,7 +4,9 @@ mod containerd;
 mod doctor;
 mod engines;
 mod kernel;
+mod removal;
 mod setup;
 
 pub use doctor::{Check, Diagnosis, Verdict, diagnose};
+pub use removal::unregister;
 pub use setup::{SetupOptions, setup};

@@ -49,7 +49,16 @@ pub fn setup(options: &SetupOptions, mut say: impl FnMut(String)) -> Result<()> 
     let edits = edits?;
 
     let is_given = options.kernel.is_some() || options.kernel_source.is_some();
+    let packaged = settings::packaged_kernel().filter(|_| settings.kernel.is_none());
     match &settings.kernel {
+        None if packaged.is_some() && is_given => {
+            let problem =
+                "the package has a kernel; to use another, name it as `kernel` in the settings";
+            return Err(Error::invalid("--kernel", problem));
+        }
+        None if packaged.is_some() => {
+            say(format!("kernel: the package's, {}", packaged.unwrap_or_default().display()))
+        }
         Some(own) if own.is_file() && !is_given => {
             kernel::check(own)?;
             say(format!("kernel: keeping {}, which the settings name", own.display()));
@@ -113,7 +122,7 @@ pub fn create_parent(path: &Path) -> Result<()> {
 }
 
 /// A file that is a symlink stays one.
-fn write(path: &Path, text: &str) -> Result<()> {
+pub fn write(path: &Path, text: &str) -> Result<()> {
     create_parent(path)?;
     let real = fs::canonicalize(path).unwrap_or(path.to_owned());
     state::write_atomically(&real, text.as_bytes()).cannot(format_args!("write {path:?}"))

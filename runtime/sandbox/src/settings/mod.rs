@@ -109,6 +109,12 @@ pub fn user_kernel() -> Option<PathBuf> {
     Some(user_dir("XDG_DATA_HOME", ".local/share")?.join("pvisor/vmlinux"))
 }
 
+/// The one that came with this program, which then is `PREFIX/bin/pvisor`.
+pub fn packaged_kernel() -> Option<PathBuf> {
+    let program = env::current_exe().ok()?;
+    Some(program.parent()?.parent()?.join("lib/pvisor/vmlinux")).filter(|path| path.is_file())
+}
+
 /// The files that are read, in order. The last is the one that `setup` writes.
 pub fn files() -> Vec<PathBuf> {
     if let Some(only) = env::var_os("PVISOR_CONFIG") {
@@ -162,7 +168,8 @@ impl Settings {
         let mut chosen = Vec::new();
         for path in files {
             let Some(text) = read_optional(path)? else { continue };
-            let mut layer: Layer = toml::from_str(&text).map_err(|e| Error::file(path, e))?;
+            let mut layer: Layer =
+                toml::from_str(&text).map_err(|e| Error::file(path, explain(&text, &e)))?;
             chosen.extend(profile.and_then(|name| layer.profiles.remove(name)).map(|p| (path, p)));
             settings.apply(layer).map_err(|error| Error::file(path, error))?;
         }
@@ -313,7 +320,7 @@ impl Settings {
     pub fn kernel(&self) -> Result<PathBuf> {
         let installed =
             || user_kernel().filter(|path| path.exists()).unwrap_or(SYSTEM_KERNEL.into());
-        let path = self.kernel.clone().unwrap_or_else(installed);
+        let path = self.kernel.clone().or_else(packaged_kernel).unwrap_or_else(installed);
         if !path.is_file() {
             let remedy = "run `pvisor setup`, or correct `kernel` in pVisor's config.toml";
             return Err(Error::Missing { what: format!("the guest kernel {path:?}"), remedy });
@@ -331,6 +338,22 @@ pub fn read_optional(path: &Path) -> Result<Option<String>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         _ => oci::read_text(path).map(Some),
     }
+}
+
+/// One line, with the nearest key in place of a list of all.
+fn explain(text: &str, error: &toml::de::Error) -> String {
+    let before = error.span().and_then(|span| text.get(..span.start));
+    let place =
+        before.map_or(String::new(), |it| format!("line {}: ", 1 + it.matches('\n').count()));
+    let unknown = error.message().strip_prefix("unknown field `");
+    let Some((key, known)) = unknown.and_then(|rest| rest.rsplit_once("`, expected one of "))
+    else {
+        return format!("{place}{:.300}", crate::printable(error.message()));
+    };
+    let key: String = key.chars().take(80).collect();
+    let likeness = |known: &&str| (1e3 * strsim::jaro(&key.to_lowercase(), known)) as u32;
+    let nearest = known.split('`').skip(1).step_by(2).max_by_key(likeness).unwrap_or_default();
+    format!("{place}there is no setting {key:?}; the nearest is `{nearest}`")
 }
 
 fn within<T: PartialOrd + std::fmt::Display>(field: &str, value: T, most: T) -> Result<T> {
@@ -441,6 +464,29 @@ mod tests {
             assert!(error.contains(named), "{error}");
         }
         assert!(load(&[""], Some("big")).unwrap_err().to_string().contains("[profiles.big]"));
+    }
+
+    #[test]
+    fn an_unknown_key_is_named_with_its_line_and_the_nearest() {
+        for (text, wanted) in [
+            ("# mine\r\nvcpu = 1", "line 2: there is no setting \"vcpu\"; the nearest is `vcpus`"),
+            ("[profiles.a]\nOffload-After = '1s'", "the nearest is `offload_after`"),
+            ("[profile.a]", "the nearest is `profiles`"),
+        ] {
+            let error = load(&[text], None).unwrap_err().to_string();
+            assert!(error.ends_with(wanted), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_huge_or_deeply_nested_file_is_refused_in_one_short_line() {
+        let deep = [("allow = ", "["), ("a = ", "{a = "), ("", "a."), ("[", "profiles.a.")];
+        for text in deep.map(|(start, step)| format!("{start}{}a = 1", step.repeat(200_000))) {
+            let error = load(&[&text], None).unwrap_err().to_string();
+            assert!(error.len() < 400 && !error.contains('\n'), "{error:.400}");
+        }
+        let error = load(&[&"#".repeat(9 << 20)], None).unwrap_err().to_string();
+        assert!(error.contains("larger than 8 MiB"), "{error}");
     }
 
     #[test]
