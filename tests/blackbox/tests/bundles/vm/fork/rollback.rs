@@ -45,7 +45,7 @@ fn a_guests_odd_files_neither_stop_a_rollback_nor_lose_a_mount() {
     let bundle = Bundle::running("exec sh").with_volume(&["bind"]);
     bundle.sh("sed -i 's,\"/v\",\"/srv/v\",' config.json; echo kept >volume/note").ok();
     let Some(family) = Family::of(bundle, "") else { return };
-    family.ask("first", "trap 'echo signalled >/got' USR1");
+    family.ask("first", "word=saved; trap 'echo signalled >/got' USR1");
     family.checkpoint("first", "saved");
     let deep = "(n=$(printf %0200d 0); for _ in $(seq 22); do mkdir $n; cd -P $n 2>/dev/null || break; done)";
     family.ask("first", &format!("{deep}; mv /srv /moved"));
@@ -64,7 +64,7 @@ fn a_guests_odd_files_neither_stop_a_rollback_nor_lose_a_mount() {
     family.ask("first", "echo changed >/etc/passwd");
     let again = "rt delete --force first; rt restore -d --files --image-path saved first <>io/first.in >>io/first.out 2>&1";
     family.sh(again).ok();
-    assert_eq!(family.ask("first", "head -c 5 /etc/passwd; echo; trap | wc -l"), "root:\n1");
+    assert_eq!(family.ask("first", "head -c 5 /etc/passwd; echo; echo $word"), "root:\nsaved");
     family.delete_all();
 }
 
