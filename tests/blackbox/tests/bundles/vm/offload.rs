@@ -212,19 +212,18 @@ fn exec_pause_wake_checkpoint_and_delete_work_during_an_offload() {
 
 #[test]
 fn a_full_disk_leaves_the_guest_running_and_a_store_on_tmpfs_draws_a_warning() {
-    let guest = Sleeper::prepare("").started_by(
-        "unshare -m bash -ec 'mkdir store; mount -n -t tmpfs -o size=256k none store; rt run -d $ID'",
-    );
+    // Only what stays in that mount namespace can enlarge the disk.
+    let enlarge = "while [ -e config.json ] && [ ! -e wanted ]; do sleep 0.2; done
+        mount -n -o remount,size=128m store; touch enlarged";
+    let small = "mkdir store; mount -n -t tmpfs -o size=256k none store; rt run -d $ID";
+    let guest =
+        Sleeper::prepare("").started_by(&format!("unshare -m bash -ec '{small}; ({enlarge}) &'"));
     let sum = guest.fill(2 * MIB);
     guest.bundle.call(&["offload", "ID"]).fails(1, &["No space left", "the guest runs on"]);
     assert_eq!(guest.top()["state"], "running");
     assert_eq!(guest.sum(), sum);
 
-    let monitor = guest.figure("monitor_pid");
-    guest
-        .bundle
-        .sh(&format!("nsenter -t {monitor} -m mount -n -o remount,size=128m $PWD/store"))
-        .ok();
+    guest.bundle.sh("touch wanted; until [ -e enlarged ]; do sleep 0.1; done").ok();
     let out = guest.bundle.call(&["offload", "ID"]);
     out.prints("");
     assert!(out.stderr.contains("is on tmpfs") && out.stderr.contains("store_dir"), "{out:#?}");
