@@ -43,10 +43,7 @@ fn perform(chore: Chore) -> Result<Survey> {
             }
         }
         Chore::ForgetFiles => {
-            // A directory is freed only after what is in it.
-            for _ in 0..2 {
-                fs::write("/proc/sys/vm/drop_caches", "3").context("drop the cached files")?;
-            }
+            fs::write("/proc/sys/vm/drop_caches", "3").context("drop the cached files")?;
         }
         Chore::Rename { container, name } => {
             let open = |pid| File::open(format!("/proc/{pid}/ns/uts"));

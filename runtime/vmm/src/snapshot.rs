@@ -23,6 +23,13 @@ pub struct Snapshot {
     files: Vec<pvisor_fs::Saved>,
 }
 
+impl Snapshot {
+    /// For one that is only ever restored onto copies of its root file systems.
+    pub fn suit_to_copies(&mut self) {
+        self.files.iter_mut().for_each(pvisor_fs::Saved::suit_to_copies);
+    }
+}
+
 /// Where the memory that goes with a [`Snapshot`] is.
 #[derive(Clone, Copy)]
 pub enum Contents<'a> {

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use pvisor_workspace::copies::{Archive, Files, Packs};
+use pvisor_workspace::copies::{Archive, Files, Listing, Packs};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 
 fn paths(root: &Path) -> Vec<PathBuf> {
@@ -100,7 +100,8 @@ fn a_tree_returns_to_any_archive_of_it_and_a_copy_is_exact() {
         }
         history.push((save(root, history.last().map(|it| &it.0)), describe(root)));
         let (copy, files) = (tempfile::tempdir().unwrap(), Files::at(root).unwrap());
-        files.copy(&files.list().unwrap(), copy.path()).unwrap();
+        let listing = Listing::from_bytes(&files.list().unwrap().to_bytes().unwrap()).unwrap();
+        files.copy(&listing, copy.path()).unwrap();
         assert_eq!(describe(copy.path()), describe(root), "round {round}");
 
         churn(root, &mut random);
@@ -158,7 +159,8 @@ fn a_new_copy_of_the_image_gets_the_changes_and_another_image_is_refused() {
     let same = image();
     revert(same.path(), &saved, began).unwrap();
     assert_eq!(describe(same.path()), describe(dir.path()));
-    let changes: [(fn(&Path) -> std::io::Result<()>, _); 3] = [
+    type Change = fn(&Path) -> std::io::Result<()>;
+    let changes: [(Change, _); 3] = [
         (|bin| fs::write(bin.join("tool"), vec![8; 100_000]), "/usr/bin/tool differs"),
         (|bin| fs::remove_file(bin.join("tool")), "/usr/bin/tool is missing"),
         (|bin| fs::write(bin.join("more"), "x"), "/usr/bin/more is new"),

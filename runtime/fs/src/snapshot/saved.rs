@@ -35,6 +35,16 @@ pub struct Saved {
     pub(crate) counters: Counters,
 }
 
+impl Saved {
+    /// Leaves out what is of no use once a root file system is a copy: the inode numbers of files
+    /// that the guest has forgotten, which only the host's own lead to.
+    pub fn suit_to_copies(&mut self) {
+        if !self.shared {
+            self.numbering.shelved = Vec::new();
+        }
+    }
+}
+
 macro_rules! stored {
     ($($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty,)* })*) => {$(
         $(#[$doc])*

@@ -10,7 +10,6 @@ use super::branch::ROOTFS;
 use super::{Branch, Brood, Gate, Held};
 use crate::container::{Heritage, Start};
 use crate::error::Context;
-use crate::snapshot::{seal, unseal};
 use crate::state::Record;
 use crate::{Container, ContainerId, CreateOptions, Result, Runtime, StdioOptions, log, mounting};
 
@@ -66,15 +65,15 @@ fn stack_up(parent: &Container, own: &Branch, to: &Branch) -> Result<()> {
     }
     let tree = parent.trees()?.remove(0);
     let (now, path) = (parent.list(&tree)?, own.dir.join(LISTING));
-    let then = File::open(&path).ok().and_then(|file| unseal::<Listing>(file).ok());
+    let then = fs::read(&path).ok().and_then(|bytes| Listing::from_bytes(&bytes));
     if let Some(then) = then.filter(|_| own.layer(BASE).is_some()) {
         to.share("0", (own, BASE))?;
         return Ok(tree.1.copy_changes(&now, &then, &to.add_layer("1")?)?);
     }
     tree.1.copy(&now, &to.add_layer("0")?)?;
     let _ = fs::remove_file(own.dir.join(BASE));
-    File::create(&path)
-        .and_then(|file| seal(&file, &now))
+    now.to_bytes()
+        .and_then(|bytes| fs::write(&path, bytes))
         .cannot(format_args!("write {path:?}"))?;
     own.share(BASE, (to, "0"))
 }

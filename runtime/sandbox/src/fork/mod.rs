@@ -105,6 +105,7 @@ impl Container {
         let monitor = Monitor::connect(&self.dir)?;
         log::phase("suspending");
         let suspension = self.suspend(status, false)?;
+        log::phase("suspended");
         let saved = self.as_saved(&self.record.guest_name);
         let checkpoint = Checkpoint::of_fork(&settings.offload.store_dir, |files| {
             monitor.branch(saved, files, settings.offload.timeout)

@@ -10,6 +10,7 @@ use pvisor_vmm::{Barrier, Snapshot, Vm};
 
 use super::blueprint::{Blueprint, Source};
 use super::{Shape, start};
+use crate::log;
 use crate::snapshot::{Inventory, SavedContainer, seal, unseal};
 
 /// The end of the `snapshot_timeout`.
@@ -93,38 +94,46 @@ impl Job {
         earlier: Option<File>,
     ) -> Result<Vec<u16>, String> {
         let earlier = earlier.map(unseal::<Inventory>).transpose()?.map(|it| it.pages);
-        self.run(vm, |ram, go_on| ram.save_since(earlier.as_ref(), &memory, go_on))
+        self.run(vm, false, |ram, go_on| ram.save_since(earlier.as_ref(), &memory, go_on))
     }
 
     pub fn branch(self, vm: &Vm, layer: File) -> Result<(Vec<File>, Layout), String> {
         // A guest from an earlier release's checkpoint does not know it, and only forks more slowly.
         let _ = self.deadline.ask(vm, &Chore::ForgetFiles);
-        self.run(vm, |ram, go_on| Ok((PageIndex::default(), ram.branch(layer, go_on)?)))
+        log::phase("files-forgotten");
+        self.run(vm, true, |ram, go_on| Ok((PageIndex::default(), ram.branch(layer, go_on)?)))
     }
 
     fn run<T>(
         self,
         vm: &Vm,
+        is_fork: bool,
         save_memory: impl FnOnce(&GuestRam, GoOn<'_>) -> Result<(PageIndex, T), pvisor_memory::Error>,
     ) -> Result<T, String> {
         let Self { shape, added_blocks, container, deadline, .. } = self;
         let unwritten = |error| format!("cannot write the checkpoint: {}", describe(&error));
-        deadline.ask(vm, &Chore::Trim { drop_cache: true })?;
+        deadline.ask(vm, &Chore::Trim { drop_cache: !is_fork })?;
+        log::phase("trimmed");
         let mut packer = zstd::Encoder::new(&self.nameless, 1).map_err(unwritten)?;
         packer.include_checksum(true).map_err(unwritten)?;
         let mut nameless = BufWriter::new(packer);
 
         let mut barrier = deadline.barrier(vm)?;
-        let state = barrier
+        let mut state = barrier
             .save(&mut Timed(&mut nameless, deadline))
             .map_err(|error| deadline.explain(error))?;
+        log::phase("state-saved");
         let saved = save_memory(barrier.ram(), &|| deadline.is_ahead());
+        log::phase("memory-saved");
         drop(barrier);
 
         let ((pages, rest), protocol) =
             (saved.map_err(|error| deadline.explain(error))?, pvisor_protocol::VERSION);
         let packer = nameless.into_inner().map_err(|error| error.into_error());
         packer.and_then(zstd::Encoder::finish).map_err(unwritten)?;
+        if is_fork {
+            state.suit_to_copies();
+        }
         let all = Inventory { protocol, container, shape, added_blocks, vm: state, pages };
         seal(&self.inventory, &all).map(|()| rest).map_err(unwritten)
     }

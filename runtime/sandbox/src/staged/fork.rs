@@ -73,8 +73,9 @@ impl Runtime {
 
         let inside = &["tmp", "root"][..1 + usize::from(record.run.image.is_some())];
         let (first, mut made) = (brood.ids[0].as_str(), Vec::<Stage>::new());
-        let copied =
-            parent.set_aside(held, || Ok(made.push(stages.fork(&record.stage, first, inside)?)));
+        let copied = parent.set_aside(held, || {
+            Ok(stages.fork(&record.stage, first, inside).map(|it| made.push(it))?)
+        });
         let copied = copied.and_then(|(heritage, ())| {
             // The parent need not wait for these.
             for id in &brood.ids[1..] {

@@ -48,7 +48,7 @@ pub struct Node {
     /// Whether any later change must alter the stamp.
     pub is_ripe: bool,
     /// A file's are read with its data.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default)]
     pub attributes: Attributes,
 }
 
@@ -143,6 +143,18 @@ impl Listing {
         let (root, _) = Node::at(tree.root(), b"", 0)?.ok_or(Errno::NOENT)?;
         let root = Node { attributes: attributes(tree.root(), false)?, ..root };
         Ok(Self { nodes: [(Name::default(), root)].into(), too_long: Vec::new() })
+    }
+
+    /// For a cache: another release may not read it, and then gets nothing from [`Listing::from_bytes`].
+    pub fn to_bytes(&self) -> io::Result<Vec<u8>> {
+        let nodes = Vec::from_iter(self.nodes.iter().map(|(name, node)| (&name.0, node)));
+        postcard::to_stdvec(&(env!("CARGO_PKG_VERSION"), nodes)).map_err(io::Error::other)
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (version, nodes): (&str, Vec<(&[u8], Node)>) = postcard::from_bytes(bytes).ok()?;
+        let nodes = nodes.into_iter().map(|(name, node)| (Name(name.into()), node)).collect();
+        (version == env!("CARGO_PKG_VERSION")).then_some(Self { nodes, too_long: Vec::new() })
     }
 
     /// Where other file systems are mounted in it, as absolute paths from its root.

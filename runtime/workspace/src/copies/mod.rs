@@ -8,6 +8,7 @@ mod revert;
 mod writer;
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,7 @@ use rustix::fs::{self, FileType};
 
 pub use self::archive::{Archive, Packs};
 pub use self::listing::Listing;
-use self::listing::{Kind, MARK};
+use self::listing::{Attributes, Kind, MARK};
 pub use self::revert::Reversal;
 use self::writer::Writer;
 use crate::tree::Tree;
@@ -105,10 +106,12 @@ impl Files {
         }
 
         let target = Tree::at(to).cannot(format_args!("open {to:?}"))?;
-        let mut writer = Writer::new(&target, self.is_upper);
+        let (mut writer, mut may_clone) = (Writer::new(&target, self.is_upper, true), true);
         for name in &wanted {
             let mut write = || match now.nodes.get(name) {
-                Some(node) => writer.put(name, node, |file| self.copy_data(name, file)),
+                Some(node) => {
+                    writer.put(name, node, |file| self.copy_data(name, file, &mut may_clone))
+                }
                 None => writer.make_node(name, FileType::CharacterDevice, 0),
             };
             write().cannot(format_args!("copy {} to {to:?}", self.shown(name)))?;
@@ -116,10 +119,11 @@ impl Files {
         writer.finish().cannot(format_args!("copy {:?} to {to:?}", self.path))
     }
 
-    /// Returns the file's extended attributes.
-    fn copy_data(&self, name: &Name, to: &std::fs::File) -> io::Result<listing::Attributes> {
+    /// Returns the file's extended attributes. A file system that cannot clone is asked only once.
+    fn copy_data(&self, name: &Name, to: &File, may_clone: &mut bool) -> io::Result<Attributes> {
         let (file, size) = self.tree.file(name)?;
-        if size > 0 && fs::ioctl_ficlone(to, &file).is_err() {
+        *may_clone = *may_clone && fs::ioctl_ficlone(to, &file).is_ok();
+        if !*may_clone {
             writer::copy_without_holes(&file, size, to)?;
         }
         listing::attributes(&file, self.is_upper)

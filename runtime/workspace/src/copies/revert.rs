@@ -179,7 +179,7 @@ impl Reversal<'_> {
                 removed => removed.cannot(format_args!("remove {}", files.shown(name)))?,
             }
         }
-        let mut writer = Writer::new(&files.tree, files.is_upper);
+        let mut writer = Writer::new(&files.tree, files.is_upper, false);
         for name in &self.written {
             let node = &archive.listing.nodes[name];
             let fill = |file: &File| {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, SeekFrom, Timespec, Uid, XattrFlags};
 use rustix::io::Errno;
@@ -15,6 +16,8 @@ use crate::tree::Tree;
 pub struct Writer<'a> {
     to: &'a Tree,
     is_upper: bool,
+    /// The owner of each new file, if no directory can give it another, or an ACL.
+    plain_owner: Option<(u32, u32)>,
     /// The directory of the last name, which is most often that of the next.
     parent: Option<(Name, OwnedFd)>,
     /// For the first name of each file that has been made, the name that it was made under.
@@ -24,8 +27,13 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(to: &'a Tree, is_upper: bool) -> Self {
-        Self { to, is_upper, parent: None, made: HashMap::new(), dirs: Vec::new() }
+    pub fn new(to: &'a Tree, is_upper: bool, is_empty: bool) -> Self {
+        let root =
+            Node::at(to.root(), b"", 0).ok().flatten().filter(|(it, _)| it.mode & 0o2000 == 0);
+        let is_bare = listing::attributes(to.root(), false).is_ok_and(|all| all.is_empty());
+        let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let plain_owner = (is_empty && is_bare && root.is_some()).then_some(own);
+        Self { to, is_upper, plain_owner, parent: None, made: HashMap::new(), dirs: Vec::new() }
     }
 
     fn parent_of(&mut self, name: &Name) -> io::Result<BorrowedFd<'_>> {
@@ -71,7 +79,10 @@ impl<'a> Writer<'a> {
                 let file = File::from(fs::openat(self.parent_of(name)?, last, flags, Mode::RWXU)?);
                 let attributes = fill(&file)?;
                 self.made.insert(first.clone(), name.clone());
-                dress(file.as_fd(), node, &attributes, is_upper)
+                match self.plain_owner == Some(node.owner) && attributes.is_empty() {
+                    true => set_mode_and_time(file.as_fd(), node),
+                    false => dress(file.as_fd(), node, &attributes, is_upper),
+                }
             }
             Kind::Symlink(target) => {
                 let dir = self.parent_of(name)?;
@@ -125,6 +136,10 @@ fn dress(file: BorrowedFd<'_>, node: &Node, wanted: &Attributes, is_upper: bool)
     for (key, value) in wanted {
         fs::fsetxattr(file, key.as_os_str(), value, XattrFlags::empty())?;
     }
+    set_mode_and_time(file, node)
+}
+
+fn set_mode_and_time(file: BorrowedFd<'_>, node: &Node) -> io::Result<()> {
     fs::fchmod(file, Mode::from_raw_mode(node.mode))?;
     Ok(fs::futimens(file, &times(node))?)
 }
@@ -138,8 +153,8 @@ pub fn copy_without_holes(from: &File, size: u64, mut to: &File) -> io::Result<(
     /// Looking for holes in less is not worth the calls.
     const SMALL: u64 = 64 << 10;
     if size <= SMALL {
-        let mut bytes = Vec::with_capacity(size as usize);
-        from.take(size).read_to_end(&mut bytes)?;
+        let mut bytes = vec![0; size as usize];
+        from.read_exact_at(&mut bytes, 0)?;
         return io::Write::write_all(&mut to, &bytes);
     }
     let mut at = 0;
