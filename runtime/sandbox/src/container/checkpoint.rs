@@ -57,11 +57,13 @@ impl Container {
         let (monitor, container) = (Monitor::connect(&self.dir)?, self.as_saved(&draft.tag));
 
         let suspension = self.suspend(status, !leave_running)?;
+        log::phase("suspended");
         let save = || {
             let inventory = earlier.as_ref().map(|earlier| earlier.inventory.as_fd());
             let timeout = settings.offload.timeout;
             let kept = draft.fill(|pipes| monitor.save(container, pipes, inventory, timeout))?;
             earlier.iter().try_for_each(|earlier| earlier.lend_memory(&mut draft, &kept))?;
+            log::phase("memory-saved");
             let listed = |tree| self.list(&tree).map(|listing| (tree, listing));
             let list = || self.trees()?.into_iter().map(listed).collect::<Result<_>>();
             match has_files.then(list) {
@@ -82,6 +84,7 @@ impl Container {
         };
         let saved = save();
         drop(monitor);
+        log::phase("saved");
         if !leave_running && saved.is_ok() {
             return draft.commit().map(|()| suspension.discard());
         }

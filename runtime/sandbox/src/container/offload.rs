@@ -44,9 +44,9 @@ impl Runtime {
 impl Container {
     /// Moves the memory of its VM to the page store. It comes back by itself when it is needed.
     pub fn offload(&self) -> Result<()> {
-        self.monitor_for("offload")?
-            .offload()
-            .map(|warning| warning.into_iter().for_each(log::warn))
+        let monitor = self.monitor_for("offload")?;
+        log::phase("offloading");
+        monitor.offload().map(|warning| warning.into_iter().for_each(log::warn))
     }
 
     /// Brings all of that memory back now.

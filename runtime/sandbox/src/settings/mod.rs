@@ -1,6 +1,7 @@
 //! pVisor's own settings: the system's file, the user's, a profile, then annotations.
 
 mod images;
+mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,8 @@ use pvisor_vmm::{Engine, MAX_VCPUS};
 use serde::Deserialize;
 
 pub use self::images::ImageSettings;
+pub use self::values::parse_size;
+use self::values::{duration, explain, idle_time, memory_size, size, vcpu_count, within};
 use crate::plan::{CHECKPOINT, egress};
 use crate::{Error, Result, oci, process};
 
@@ -19,7 +22,6 @@ pub const SYSTEM_FILE: &str = "/etc/pvisor/config.toml";
 pub const SYSTEM_KERNEL: &str = "/var/lib/pvisor/vmlinux";
 
 const MIB: u64 = 1 << 20;
-const MIN_MEMORY: u64 = 16 * MIB;
 /// The one profile that needs no definition. It turns on the setting of the same name.
 const SHARED_BACKING: &str = "shared_backing";
 const NO_CHECKPOINT: &str = "none";
@@ -340,81 +342,6 @@ pub fn read_optional(path: &Path) -> Result<Option<String>> {
     }
 }
 
-/// One line, with the nearest key in place of a list of all.
-fn explain(text: &str, error: &toml::de::Error) -> String {
-    let before = error.span().and_then(|span| text.get(..span.start));
-    let place =
-        before.map_or(String::new(), |it| format!("line {}: ", 1 + it.matches('\n').count()));
-    let unknown = error.message().strip_prefix("unknown field `");
-    let Some((key, known)) = unknown.and_then(|rest| rest.rsplit_once("`, expected one of "))
-    else {
-        return format!("{place}{:.300}", crate::printable(error.message()));
-    };
-    let key: String = key.chars().take(80).collect();
-    let likeness = |known: &&str| (1e3 * strsim::jaro(&key.to_lowercase(), known)) as u32;
-    let nearest = known.split('`').skip(1).step_by(2).max_by_key(likeness).unwrap_or_default();
-    format!("{place}there is no setting {key:?}; the nearest is `{nearest}`")
-}
-
-fn within<T: PartialOrd + std::fmt::Display>(field: &str, value: T, most: T) -> Result<T> {
-    if value > most {
-        let problem =
-            format!("{value} is above the configured {most}; set a resource limit instead");
-        return Err(Error::invalid(field, problem));
-    }
-    Ok(value)
-}
-
-fn duration(field: &str, text: &str) -> Result<Duration> {
-    /// Anything longer means "never", and would overflow a deadline.
-    const LONGEST: Duration = Duration::from_secs(u32::MAX as u64);
-    let problem = || format!("{text:?} is not a duration such as \"90s\"");
-    let parsed = humantime::parse_duration(text).ok().filter(|time| !time.is_zero());
-    parsed.map(|time| time.min(LONGEST)).ok_or_else(|| Error::invalid(field, problem()))
-}
-
-fn idle_time(field: &str, text: &str) -> Result<Option<Duration>> {
-    if text == "off" {
-        return Ok(None);
-    }
-    let problem = || format!("{text:?} is neither \"off\" nor a duration of at least \"1s\"");
-    let time = duration(field, text).ok().filter(|time| time.as_secs() >= 1);
-    time.map(Some).ok_or_else(|| Error::invalid(field, problem()))
-}
-
-fn vcpu_count(field: &str, text: &str) -> Result<u32> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_VCPUS).contains(count));
-    count.ok_or_else(|| Error::invalid(field, format!("{text:?} is not from 1 to {MAX_VCPUS}")))
-}
-
-fn size(key: &str, value: &toml::Value) -> Result<u64> {
-    memory_size(key, &value.as_str().map_or(value.to_string(), Into::into))
-}
-
-fn memory_size(field: &str, text: &str) -> Result<u64> {
-    let problem =
-        || format!("{text:?} is not a size of at least 16MiB, such as \"512MiB\" or \"2G\"");
-    parse_size(text)
-        .filter(|&size| size >= MIN_MEMORY)
-        .ok_or_else(|| Error::invalid(field, problem()))
-}
-
-/// Bytes, from `512m`, `512Mi`, `1.5G` and the like. Units are powers of 1024, as they are to Docker.
-pub fn parse_size(text: &str) -> Option<u64> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) =
-        text.split_at(text.find(|c| !matches!(c, '0'..='9' | '.')).unwrap_or(text.len()));
-    let power = match unit.trim_start().as_bytes() {
-        [] | [b'b'] => 0,
-        [prefix] | [prefix, b'i' | b'b'] | [prefix, b'i', b'b'] => {
-            b"kmgt".iter().position(|known| known == prefix)? + 1
-        }
-        _ => return None,
-    };
-    let bytes = number.parse::<f64>().ok()? * (1u64 << (10 * power)) as f64;
-    (bytes < (1u64 << 53) as f64).then_some(bytes as u64)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -424,16 +351,6 @@ mod tests {
         let files: Vec<_> = (0..texts.len()).map(|n| dir.path().join(n.to_string())).collect();
         files.iter().zip(texts).for_each(|(file, text)| fs::write(file, text).unwrap());
         Settings::load_from(&files, profile)
-    }
-
-    #[test]
-    fn sizes_are_read_as_people_write_them() {
-        for text in ["512m", "512M", "512Mi", "512MiB", "512 MB", "0.5G", "536870912"] {
-            assert_eq!(parse_size(text), Some(512 * MIB), "{text}");
-        }
-        for text in ["", "m", "-1", "1,5G", "1e9", "12 parsecs", "99999999T"] {
-            assert_eq!(parse_size(text), None, "{text}");
-        }
     }
 
     #[test]

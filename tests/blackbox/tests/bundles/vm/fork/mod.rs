@@ -1,6 +1,7 @@
 //! Forks, rollbacks, and starts from a registered checkpoint.
 
 mod children;
+mod kills;
 mod model;
 mod registered;
 mod rollback;
