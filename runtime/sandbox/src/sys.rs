@@ -222,7 +222,7 @@ pub fn set_command_line(stat: &str, line: &'static [u8]) -> io::Result<()> {
 }
 
 /// Starts a process that volunteers for the OOM killer and then takes `bytes` of memory.
-pub fn fork_memory_hog(bytes: usize) -> io::Result<Pid> {
+pub fn fork_memory_hog(bytes: usize, proc: BorrowedFd<'_>) -> io::Result<Pid> {
     // SAFETY: the caller may have threads, so the child makes only system calls, on memory that
     // it maps itself, and then exits.
     unsafe {
@@ -230,7 +230,7 @@ pub fn fork_memory_hog(bytes: usize) -> io::Result<Pid> {
         if let Some(pid) = Pid::from_raw(pid as i32) {
             return Ok(pid);
         }
-        let file = libc::open(c"/proc/self/oom_score_adj".as_ptr(), libc::O_WRONLY);
+        let file = libc::openat(proc.as_raw_fd(), c"self/oom_score_adj".as_ptr(), libc::O_WRONLY);
         // Unless it is the certain victim, it could get the VM killed instead.
         if libc::write(file, c"1000".as_ptr().cast(), 4) == 4 {
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;

@@ -1,7 +1,7 @@
 //! Showing a kill by the guest's OOM killer to an engine that only watches the host.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use rustix::fs::{Mode, OFlags};
 
@@ -15,6 +15,8 @@ pub struct OomReporter {
     bundle: Option<File>,
     /// The file that holds the memory limit of the host's cgroup.
     limit: Option<File>,
+    /// The host's, since the view's is read-only.
+    proc: Option<File>,
 }
 
 impl OomReporter {
@@ -22,16 +24,17 @@ impl OomReporter {
         let is_podman =
             record.annotations.get("io.container.manager").is_some_and(|name| name == "libpod");
         match is_podman {
-            true => Self { bundle: File::open(&record.bundle).ok(), limit: None },
+            true => Self { bundle: File::open(&record.bundle).ok(), ..Self::default() },
             false => Self {
                 bundle: None,
                 limit: record.cgroup.open_memory_limit().filter(|_| is_unlikely_victim()),
+                proc: File::open("/proc").ok(),
             },
         }
     }
 
     pub fn raw_fds(&self) -> impl Iterator<Item = RawFd> {
-        self.bundle.iter().chain(&self.limit).map(AsRawFd::as_raw_fd)
+        self.bundle.iter().chain(&self.limit).chain(&self.proc).map(AsRawFd::as_raw_fd)
     }
 
     /// containerd believes nothing but a real kill in the container's cgroup on the host. So a
@@ -41,8 +44,8 @@ impl OomReporter {
             let flags = OFlags::CREATE | OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             let _ = rustix::fs::openat(bundle, "oom", flags, Mode::from_raw_mode(0o644));
         }
-        if let Some(victim) =
-            self.current_limit().and_then(|limit| sys::fork_memory_hog(2 * limit).ok())
+        if let Some((limit, proc)) = self.current_limit().zip(self.proc.as_ref())
+            && let Ok(victim) = sys::fork_memory_hog(2 * limit, proc.as_fd())
         {
             process::reap(victim);
         }
