@@ -20,7 +20,7 @@ use crate::settings::Settings;
 use crate::snapshot::{Checkpoint, Tree, Trees};
 use crate::stand_in::Command;
 use crate::state::{MONITOR_SOCKET, STAND_IN_SOCKET};
-use crate::{Error, Result, Runtime, jail, log};
+use crate::{Error, Result, Runtime, jail, log, mounting};
 
 const ACTION: &str = "roll the container back";
 
@@ -37,6 +37,10 @@ impl Container {
         let saved = checkpoint.trees()?;
         checkpoint.check_memory()?;
         rootless::join_root_of(&self.record)?;
+        if self.record.recipe.is_some() {
+            // Refreshing takes a mount namespace that we own. If it fails, it must fail now.
+            mounting::go_private().and_then(|()| self.refresh_overlays())?;
+        }
         log::phase("checked");
 
         // A guest that does not answer is one more reason to go back.
