@@ -271,7 +271,10 @@ impl Creation<'_> {
             monitor.rename(record.guest_name.clone(), name.clone())?;
         }
         if !record.is_sandbox || !plan.config.annotations.contains_key(plan::CHECKPOINT) {
-            attach_network(plan, record, &monitor)?;
+            let namespaces = &plan.namespaces;
+            let is_hosts = matches!(namespaces.sources[&Namespace::Net], namespaces::Source::Host);
+            let joined = namespaces.joins.iter().find(|(kind, _)| *kind == Namespace::Net);
+            attach_network(record, &monitor, is_hosts, joined.map(|(_, name)| name.clone()))?;
         }
         if plan.joins_sandbox {
             pod::share_oom_score(dir.root(), record)?;
@@ -319,7 +322,7 @@ impl Creation<'_> {
         };
         let (monitor_pid, stand_in_pid): (Option<i32>, i32) = launch::launch(place, || {
             protect_from_oom(&plan.process);
-            let is_first = |kind| kind == Namespace::Net && leaves_host_network();
+            let is_first = |kind| kind == Namespace::Net && jail::leaves_host_network();
             launch::enter(&plan.namespaces, is_first)?;
             let monitor = new_vm.map(|(blueprint, listener, first_client)| {
                 jail::fork(|| monitor::serve(blueprint, id.as_str(), listener, first_client))
@@ -348,12 +351,6 @@ impl Creation<'_> {
     }
 }
 
-/// Whether a monitor lives in its first container's network namespace. Only root's has any power
-/// over the host's, and only root's could enter that again for a later container.
-pub fn leaves_host_network() -> bool {
-    crate::process::is_real_root()
-}
-
 /// Only protection is passed on. A raised score would offer the whole VM as a victim.
 pub fn protect_from_oom(process: &oci::Process) {
     if let Some(score) = process.oom_score_adj.filter(|&score| score < 0) {
@@ -363,13 +360,15 @@ pub fn protect_from_oom(process: &oci::Process) {
 }
 
 /// The monitor does the work while the engine goes on, and `start` waits for it.
-fn attach_network(plan: &Plan, record: &Record, monitor: &Monitor) -> Result<()> {
-    let is_hosts = matches!(plan.namespaces.sources[&Namespace::Net], namespaces::Source::Host);
+pub fn attach_network(
+    record: &Record,
+    monitor: &Monitor,
+    is_hosts: bool,
+    companion: Option<String>,
+) -> Result<()> {
     let path = format!("/proc/{}/ns/net", record.state().pid);
     let open = || fs::File::open(&path).cannot(format_args!("open {path}"));
     let namespace = (!is_hosts).then(open).transpose()?;
-    let joined = plan.namespaces.joins.iter().find(|(kind, _)| *kind == Namespace::Net);
-    let companion = joined.map(|(_, companion)| companion.clone());
     monitor.attach_network(
         record.guest_name.clone(),
         companion,

@@ -1,6 +1,6 @@
 //! `rollback`. The stand-in stays, with its pid, streams, view and namespaces, and gets a new VM.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use pvisor_protocol::{Channel, Namespace, Open};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
-use super::create::{leaves_host_network, open_session, protect_from_oom};
+use super::create::{attach_network, open_session, protect_from_oom};
 use super::{Container, PATIENCE, delete, launch, pod, rootless};
 use crate::cgroup::HostLimits;
 use crate::error::Context;
@@ -132,10 +132,7 @@ impl Container {
         record.hostname.iter().try_for_each(|it| monitor.rename(name.clone(), it.clone()))?;
         let is_hosts = namespaces::of_process("self")?.get(&Namespace::Net)
             == record.namespaces.get(&Namespace::Net);
-        let path = format!("/proc/{}/ns/net", record.state().pid);
-        let namespace = (!is_hosts).then(|| File::open(&path)).transpose();
-        let namespace = namespace.cannot(format_args!("open {path}"))?;
-        monitor.attach_network(name.clone(), None, namespace.as_ref().map(AsFd::as_fd))?;
+        attach_network(record, &monitor, is_hosts, None)?;
         monitor.sync_network(name)?;
         hand(self, &session).map(|()| limits)
     }
@@ -156,7 +153,7 @@ impl Container {
             |pid| record.cgroup.attach(pid),
             || {
                 protect_from_oom(&process);
-                if let Some(stand_in) = stand_in.filter(|_| leaves_host_network()) {
+                if let Some(stand_in) = stand_in.filter(|_| jail::leaves_host_network()) {
                     move_into_thread_name_spaces(stand_in.as_fd(), ThreadNameSpaceType::NETWORK)
                         .cannot("join the container's network namespace")?;
                 }

@@ -80,6 +80,12 @@ impl Branch {
         fs::hard_link(other.dir.join(theirs), &path).cannot(format_args!("make {path:?}"))
     }
 
+    /// Holds all that `other` holds by number, under the same numbers.
+    pub fn share_stack(&self, other: &Self) -> Result<()> {
+        let mut holds = (0..other.stack().len()).map(|number| number.to_string());
+        holds.try_for_each(|hold| self.share(&hold, (other, &hold)))
+    }
+
     /// The tree of the layer that it holds as `hold`, if there is one.
     pub fn layer(&self, hold: &str) -> Option<PathBuf> {
         Some(self.all().join(fs::read_to_string(self.dir.join(hold)).ok()?).join("tree"))

@@ -39,16 +39,14 @@ impl Runtime {
         // Beside the parent's, whatever the settings are now: layers are shared by hard links.
         let store = own.dir.ancestors().nth(2).unwrap_or(&store).to_owned();
         let common = Branch::new(&store)?;
-        let raised =
-            parent.set_aside(held, || stack_up(parent, &own, &common)).and_then(|(all, ())| {
-                brood.raise(all, |heritage, place, gate| {
-                    let branch = Branch::new(&store)?;
-                    let child =
-                        Child { runtime: self, id: &brood.ids[place], branch: &branch, gate };
-                    let made = child.make(&common, config.clone(), heritage, &brood);
-                    made.inspect_err(|_| _ = branch.remove())
-                })
-            });
+        let raised = parent.set_aside(held, || stack_up(parent, &own, &common)).and_then(|all| {
+            brood.raise(all, |heritage, place, gate| {
+                let branch = Branch::new(&store)?;
+                let child = Child { runtime: self, id: &brood.ids[place], branch: &branch, gate };
+                let made = child.make(&common, config.clone(), heritage, &brood);
+                made.inspect_err(|_| _ = branch.remove())
+            })
+        });
         raised.and(common.remove())
     }
 }
@@ -57,9 +55,7 @@ impl Runtime {
 fn stack_up(parent: &Container, own: &Branch, to: &Branch) -> Result<()> {
     let (depth, upper) = (own.stack().len(), own.dir.join(UPPER));
     if upper.exists() && depth < MAX_LAYERS {
-        for hold in (0..depth).map(|number| number.to_string()) {
-            to.share(&hold, (own, &hold))?;
-        }
+        to.share_stack(own)?;
         let changes = Files::upper_at(&upper)?;
         return Ok(changes.copy(&changes.list()?, &to.add_layer(&depth.to_string())?)?);
     }
@@ -128,9 +124,7 @@ impl Child<'_> {
         brood: &Brood<'_>,
     ) -> Result<()> {
         let dir = &self.branch.dir;
-        for hold in (0..common.stack().len()).map(|number| number.to_string()) {
-            self.branch.share(&hold, (common, &hold))?;
-        }
+        self.branch.share_stack(common)?;
         self.mount_rootfs()?;
         config["linux"]["cgroupsPath"] = beside(&config, &heritage.parent, self.id).into();
         let path = dir.join("config.json");

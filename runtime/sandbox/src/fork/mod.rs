@@ -97,11 +97,11 @@ impl Container {
     }
 
     /// Sets its memory aside, and has `copy_files` do the same for its files before it goes on.
-    pub(crate) fn set_aside<T>(
+    pub(crate) fn set_aside(
         &self,
         (_lock, status, settings): Held<'_>,
-        copy_files: impl FnOnce() -> Result<T>,
-    ) -> Result<(Heritage, T)> {
+        copy_files: impl FnOnce() -> Result<()>,
+    ) -> Result<Heritage> {
         let monitor = Monitor::connect(&self.dir)?;
         log::phase("suspending");
         let suspension = self.suspend(status, false)?;
@@ -112,11 +112,11 @@ impl Container {
         })?;
         log::phase("memory-set-aside");
         // Second, because the guest's kernel may still write out pages that its processes have mapped.
-        let files = copy_files()?;
+        copy_files()?;
         // One that was killed meanwhile may have been saved half dead.
         self.require_alive()?;
         suspension.resume()?;
         log::phase("resumed");
-        Ok((Heritage { checkpoint, parent: self.record.clone(), branch: None }, files))
+        Ok(Heritage { checkpoint, parent: self.record.clone(), branch: None })
     }
 }

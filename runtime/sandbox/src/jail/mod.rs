@@ -35,6 +35,12 @@ const FOR_FILES: [Capability; 8] = [
 const FOR_NETWORKS: [Capability; 3] =
     [Capability::CAP_NET_ADMIN, Capability::CAP_NET_BIND_SERVICE, Capability::CAP_SYS_ADMIN];
 
+/// Whether a monitor lives in its first container's network namespace. Only root's has any power
+/// over the host's, and only root's could enter that again for a later container.
+pub fn leaves_host_network() -> bool {
+    process::is_real_root()
+}
+
 /// Runs `monitor` as the PID 1 of a new namespace, and returns its pid here. It falls to the nearest
 /// subreaper.
 pub fn fork(monitor: impl FnOnce() -> u8) -> Result<i32> {

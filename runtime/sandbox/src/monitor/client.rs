@@ -13,7 +13,7 @@ use super::{Condition, ExportKind, Memory, Reply, Request};
 use crate::error::Context;
 use crate::snapshot::SavedContainer;
 use crate::state::{MONITOR_SOCKET, StateDir};
-use crate::{Error, Result, log, printable, process};
+use crate::{Error, Result, jail, log, printable};
 
 /// How long a monitor that has dropped a session gets to say why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -55,9 +55,9 @@ impl Monitor {
         companion: Option<String>,
         namespace: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
-        // Root's monitor has left the host's.
         let is_hosts = namespace.is_none();
-        let hosts = (is_hosts && process::is_real_root()).then(|| File::open("/proc/self/ns/net"));
+        let hosts =
+            (is_hosts && jail::leaves_host_network()).then(|| File::open("/proc/self/ns/net"));
         let hosts = hosts.transpose().cannot("open our network namespace")?;
         let namespace = namespace.or(hosts.as_ref().map(File::as_fd));
         let request = Request::AttachNetwork { container, companion, is_hosts };

@@ -76,7 +76,7 @@ impl Runtime {
         let copied = parent.set_aside(held, || {
             Ok(stages.fork(&record.stage, first, inside).map(|it| made.push(it))?)
         });
-        let copied = copied.and_then(|(heritage, ())| {
+        let copied = copied.and_then(|heritage| {
             // The parent need not wait for these.
             for id in &brood.ids[1..] {
                 made.push(stages.fork(first, id.as_str(), inside)?);
