@@ -207,6 +207,10 @@ impl Ring {
 
     /// Finishes a chain with `written` bytes in it. The driver sees it at the next flush.
     pub fn push(&mut self, ram: &GuestRam, head: u16, written: usize) -> Result<(), Fault> {
+        // Only a snapshot that no device has written can lead here.
+        if !self.is_started() {
+            return Err(Fault::Guest("has a buffer waiting on a ring that is not started"));
+        }
         let index = self.queue.next_used();
         let at = self.queue.used_ring() + RING_HEADER + 8 * u64::from(index % self.queue.size());
         ram.slice(at, 8)?.write_obj([u32::from(head), written as u32], 0)?;

@@ -65,6 +65,17 @@ fn a_ring_must_be_well_sized_and_in_ram() {
     assert!(![1, RAM - 4, u64::MAX - 3].iter().any(|&used| start(RingSetup { used, ..good })));
 }
 
+#[test]
+fn no_chain_is_finished_on_a_ring_that_is_not_started() {
+    let ram = ram();
+    let mut stopped = ring(&ram, 0, &[], &[]);
+    stopped.stop();
+    for mut ring in [Ring::default(), stopped] {
+        let fault = ring.push(&ram, 0, 0).unwrap_err().to_string();
+        assert_eq!(fault, "the guest has a buffer waiting on a ring that is not started");
+    }
+}
+
 /// Bytes that are often a vsock header that gets past the first checks.
 fn plausible(rng: &mut fastrand::Rng) -> Vec<u8> {
     let [length, credit, count] = [(); 3].map(|()| rng.u32(..) >> rng.u32(..32));
