@@ -13,7 +13,7 @@ use crate::client::{Client, Sent, named};
 use crate::descriptors_under;
 
 /// Every name, mode, size and ctime under `dir`.
-fn fingerprint(dir: &Path) -> String {
+pub fn fingerprint(dir: &Path) -> String {
     let find = Command::new("find").arg(dir).args(["-printf", "%p %m %s %C@\n"]).output().unwrap();
     String::from_utf8(find.stdout).unwrap()
 }

@@ -12,6 +12,7 @@ mod journal;
 mod locks;
 mod mounted;
 mod owners;
+mod racing;
 mod snapshot;
 
 use std::os::fd::OwnedFd;
