@@ -2,10 +2,12 @@
 
 PREFIX ?= /usr/local
 CARGO_TARGET_DIR ?= target
+FUZZ_SECONDS ?= 600
+FUZZ_JOBS ?= 1
 BINDIR = $(DESTDIR)$(PREFIX)/bin
 PROGRAMS = pvisor containerd-shim-pvisor-v2
 
-.PHONY: build install deb demo lint test test-full bench
+.PHONY: build install deb demo lint test test-full fuzz bench
 .NOTPARALLEL:
 
 build:
@@ -29,6 +31,9 @@ test: lint
 
 test-full: lint
 	@scripts/test --full
+
+fuzz:
+	@scripts/fuzz --seconds $(FUZZ_SECONDS) --jobs $(FUZZ_JOBS) $(FUZZ)
 
 bench: build
 	@scripts/bench $(BENCH_FLAGS) $(BENCH)

@@ -9,6 +9,9 @@
 
 pub mod egress;
 mod filter;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod gateway;
 mod layout;
 mod links;

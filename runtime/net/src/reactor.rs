@@ -169,13 +169,14 @@ impl Reactor {
         let failed = || Error::during("read from the guest's relay");
         self.session.read().map_err(failed())?;
         if !self.opened {
-            let Some(outcome) = self.session.next::<Result<(), String>>().map_err(failed())? else {
+            let Some(outcome) = self.session.message::<Result<(), String>>().map_err(failed())?
+            else {
                 return Ok(());
             };
             outcome.map_err(|why| Error::Guest(printable(&why)))?;
             self.opened = true;
         }
-        while let Some(message) = self.session.next().map_err(failed())? {
+        while let Some(message) = self.session.message().map_err(failed())? {
             self.handle(message)?;
         }
         Ok(())

@@ -169,7 +169,7 @@ impl Session {
         Ok(())
     }
 
-    /// Reads once. Call [`Self::next`] until it has nothing before reading again.
+    /// Reads once. Call [`Self::message`] until it has nothing before reading again.
     pub fn read(&mut self) -> io::Result<()> {
         self.incoming.drain(..std::mem::take(&mut self.taken));
         self.incoming.reserve(16 << 10);
@@ -180,7 +180,7 @@ impl Session {
         }
     }
 
-    pub fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+    pub fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let Some((header, rest)) = self.incoming[self.taken..].split_first_chunk() else {
             return Ok(None);
         };

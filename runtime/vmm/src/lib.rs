@@ -7,6 +7,9 @@ mod counters;
 mod devices;
 mod emulated;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod gate;
 mod initrd;
 mod kernel;

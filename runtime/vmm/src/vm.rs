@@ -29,6 +29,11 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    pub fn new(ram: Arc<GuestRam>, files: Arc<[Arc<pvisor_fs::Server>]>) -> Result<Self, Error> {
+        let (console, offload, started) = Default::default();
+        Ok(Self { ram, stop: Arc::new(StopLatch::new()?), console, files, offload, started })
+    }
+
     /// Lets the threads of the vCPUs and the devices go.
     pub fn start(&self) {
         let _ = self.started.set(());
@@ -101,14 +106,8 @@ impl Vm {
         on_connect: vsock::OnConnect,
         cpus: impl FnOnce(&Machine, &[Arc<Worker>]) -> Result<Cpus, Error>,
     ) -> Result<Vm, Error> {
-        let machine = Machine {
-            ram: Arc::new(ram),
-            stop: Arc::new(StopLatch::new()?),
-            console: Arc::default(),
-            files: config.filesystems.iter().map(|(_, server)| server.clone()).collect(),
-            offload: Arc::default(),
-            started: Arc::default(),
-        };
+        let files = config.filesystems.iter().map(|(_, server)| server.clone()).collect();
+        let machine = Machine::new(Arc::new(ram), files)?;
 
         let mut workers = Workers::new(&machine);
         workers.add(Poller::new()?, entropy::Entropy)?;

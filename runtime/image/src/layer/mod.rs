@@ -4,10 +4,10 @@ mod archive;
 pub mod gzip;
 pub mod index;
 pub mod published;
-mod scan;
+pub mod scan;
 #[cfg(test)]
 mod tests;
-mod toc;
+pub mod toc;
 mod unpack;
 
 use std::fmt;
@@ -152,10 +152,11 @@ impl Layer {
         if let Some(stored) = self.cached(cache) {
             return Ok(stored);
         }
+        let part = &|range| registry.part(self.digest, range);
         let fetched = despite_damage(|| match &self.source {
-            &Source::Estargz { toc } => toc::estargz(registry, self, toc),
+            &Source::Estargz { toc } => toc::estargz(part, self, toc),
             &Source::ZstdChunked { toc, start, len } => {
-                toc::zstd_chunked(registry, self, toc, start, len)
+                toc::zstd_chunked(part, self, toc, start, len)
             }
             Source::Published(published) => published.fetch(registry, self),
             Source::Scan => Ok(None),

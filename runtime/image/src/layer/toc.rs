@@ -1,6 +1,7 @@
 //! The table of contents that eStargz and zstd:chunked layers carry, which is the same JSON in both.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
@@ -9,7 +10,6 @@ use super::archive::Archive;
 use super::gzip::Gunzip;
 use super::index::{Chunk, Codec, Entry, Index, Kind, Span, Xattrs};
 use super::{Layer, quote};
-use crate::registry::Registry;
 use crate::{Digest, Error, Result, limits};
 
 /// Holds the footer, and a small table too.
@@ -18,6 +18,9 @@ const FOOTER: usize = 51;
 const LANDMARK: &str = ".prefetch.landmark";
 /// The table is a file of an eStargz layer too, which is served in pieces of this size.
 const PIECE: usize = 4 << 20;
+
+/// Fetches some bytes of the layer, or nothing if its registry ignores ranges.
+type Part<'a> = &'a dyn Fn(Range<u64>) -> Result<Option<Vec<u8>>>;
 
 #[derive(Deserialize)]
 struct Toc {
@@ -56,10 +59,10 @@ struct Item {
 }
 
 /// Nothing, here and below, means that the layer is better downloaded whole.
-pub fn estargz(registry: &Registry, layer: &Layer, digest: Digest) -> Result<Option<Index>> {
+pub fn estargz(part: Part<'_>, layer: &Layer, digest: Digest) -> Result<Option<Index>> {
     let corrupt = || Error::Corrupt(format!("the table of contents of {layer}"));
     let tail_start = layer.size.saturating_sub(TAIL);
-    let Some(tail) = registry.part(layer.digest, tail_start..layer.size)? else { return Ok(None) };
+    let Some(tail) = part(tail_start..layer.size)? else { return Ok(None) };
     // The footer is an empty gzip member, whose extra field holds the table's offset and "STARGZ".
     let footer = &tail[tail.len().saturating_sub(FOOTER)..];
     let field = footer.windows(22).find_map(|field| field.strip_suffix(b"STARGZ"));
@@ -67,7 +70,7 @@ pub fn estargz(registry: &Registry, layer: &Layer, digest: Digest) -> Result<Opt
     // A tool that compresses a layer anew may keep its annotations.
     let Some(start) = start.filter(|&start| start < layer.size) else { return Ok(None) };
     check_size(layer, layer.size - start)?;
-    let Some(mut packed) = registry.part(layer.digest, start..tail_start.max(start))? else {
+    let Some(mut packed) = part(start..tail_start.max(start))? else {
         return Ok(None);
     };
     packed.extend(&tail[start.saturating_sub(tail_start) as usize..]);
@@ -104,7 +107,7 @@ pub fn estargz(registry: &Registry, layer: &Layer, digest: Digest) -> Result<Opt
 }
 
 pub fn zstd_chunked(
-    registry: &Registry,
+    part: Part<'_>,
     layer: &Layer,
     digest: Digest,
     start: u64,
@@ -114,7 +117,7 @@ pub fn zstd_chunked(
     if start.saturating_add(len) > layer.size {
         return Err(Error::refused(layer, "its table of contents is said to lie outside it"));
     }
-    let Some(packed) = registry.part(layer.digest, start..start + len)? else { return Ok(None) };
+    let Some(packed) = part(start..start + len)? else { return Ok(None) };
     if Digest::of(&packed) != digest {
         return Err(Error::Corrupt(format!("the table of contents of {layer}")));
     }

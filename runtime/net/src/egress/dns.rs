@@ -27,6 +27,9 @@ const MAX_QUERIES: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_HOSTS: usize = 4096;
 
+/// Sends a query to a server, and returns its answer.
+type Exchange<'a> = &'a dyn Fn(SocketAddr, &[u8]) -> io::Result<Vec<u8>>;
+
 /// What `resolv.conf` and `hosts` say.
 #[derive(Clone, Debug, Default)]
 pub struct Resolver {
@@ -99,6 +102,10 @@ impl Guard {
     }
 
     fn answer(&self, query: &[u8], by_tcp: bool) -> Option<Vec<u8>> {
+        self.answer_with(query, &|server, query| exchange(server, query, by_tcp))
+    }
+
+    pub(crate) fn answer_with(&self, query: &[u8], exchange: Exchange<'_>) -> Option<Vec<u8>> {
         // All that follows the first question is dropped unread.
         let mut first = query.get(..query.len().clamp(HEADER, 512))?.to_vec();
         first[4..HEADER].copy_from_slice(&[0, 1, 0, 0, 0, 0, 0, 0]);
@@ -133,7 +140,7 @@ impl Guard {
             reply.answers.extend(data.take(8).map(record));
             return reply.build_bytes_vec_compressed().ok();
         }
-        let Some(mut answer) = self.ask(&name, question.qtype, by_tcp) else {
+        let Some(mut answer) = self.ask(&name, question.qtype, exchange) else {
             return refusal(reply, RCODE::ServerFailure);
         };
         // The client's own number, and its own spelling of the name.
@@ -162,7 +169,7 @@ impl Guard {
     }
 
     /// The addresses in the answer are learnt before anyone can connect to them.
-    fn ask(&self, name: &str, kind: QTYPE, by_tcp: bool) -> Option<Vec<u8>> {
+    fn ask(&self, name: &str, kind: QTYPE, exchange: Exchange<'_>) -> Option<Vec<u8>> {
         let mut id = [0; 2];
         getrandom(&mut id, GetRandomFlags::empty()).ok()?;
         let mut query = Packet::new_query(u16::from_be_bytes(id));
@@ -175,7 +182,7 @@ impl Guard {
         ));
         let query = query.build_bytes_vec().ok()?;
         let answer = self.resolver.get()?.servers.iter().find_map(|&server| {
-            let answer = exchange(SocketAddr::new(server, PORT), &query, by_tcp).ok();
+            let answer = exchange(SocketAddr::new(server, PORT), &query).ok();
             answer.filter(|answer| answer.len() >= HEADER && answer.starts_with(&id))
         })?;
         let mut state = lock(&self.state);

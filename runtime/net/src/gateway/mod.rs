@@ -5,7 +5,7 @@
 
 mod loopback;
 mod namespace;
-mod packet;
+pub mod packet;
 mod tcp;
 mod udp;
 

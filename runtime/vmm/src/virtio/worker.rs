@@ -175,6 +175,14 @@ impl Worker {
         }
     }
 
+    /// One round of [`Self::run`] on the caller's thread. Says whether work may be left.
+    #[cfg(feature = "fuzzing")]
+    pub fn step(&self) -> std::io::Result<bool> {
+        let mut events = [EpollEvent::default(); 32];
+        let count = self.poller.wait(false, &mut events)?;
+        Ok(self.handle(&events[..count]) || count == events.len())
+    }
+
     fn handle(&self, events: &[EpollEvent]) -> bool {
         let mut state = lock(&self.state);
         for event in events {

@@ -4,7 +4,7 @@
 //! between a tap and the guest's buffers in one system call, with checksums and segmentation left
 //! to whoever needs them done.
 
-mod frame;
+pub mod frame;
 mod taps;
 
 use std::collections::VecDeque;

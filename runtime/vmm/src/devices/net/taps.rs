@@ -12,6 +12,7 @@ use crate::lock;
 use crate::virtio::Poller;
 
 const OFFLOADS: u32 = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+const READABLE: EventSet = EventSet::IN.union(EventSet::EDGE_TRIGGERED);
 
 #[derive(Clone)]
 pub struct Taps {
@@ -41,8 +42,16 @@ impl Taps {
         if failed {
             return Err(io::Error::last_os_error());
         }
-        self.poller.add(&tap, EventSet::IN | EventSet::EDGE_TRIGGERED, vlan.into())?;
+        self.poller.add(&tap, READABLE, vlan.into())?;
         taps.insert(vlan, tap);
+        Ok(())
+    }
+
+    /// Takes a datagram socket for a tap.
+    #[cfg(feature = "fuzzing")]
+    pub fn attach_socket(&self, vlan: u16, socket: OwnedFd) -> io::Result<()> {
+        self.poller.add(&socket, READABLE, vlan.into())?;
+        lock(&self.by_vlan).insert(vlan, socket);
         Ok(())
     }
 

@@ -1,0 +1,7 @@
+#![no_main]
+
+use pvisor_fuzz::packets::TARGET;
+
+libfuzzer_sys::fuzz_target!(init: TARGET.start(), |bytes: &[u8]| {
+    (TARGET.run)(bytes);
+});
