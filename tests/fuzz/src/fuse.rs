@@ -22,6 +22,7 @@ const HOST: u8 = 2;
 const CHECKPOINT: u8 = 3;
 const RAW_REQUEST: u8 = 4;
 const POKE: u8 = 5;
+const REST: u8 = 6;
 
 /// The journal follows its board.
 const RING: u64 = board::SIZE;
@@ -146,6 +147,7 @@ pub(crate) fn play(mut input: Input<'_>, edits: Input<'_>) -> bool {
                 guest.ram.0.as_volatile_slice().offset(at).unwrap().copy_from(step.0);
                 guest.server.drain();
             }
+            REST => guest.server.rest(),
             _ => guest.request(step),
         }
         for (ticket, reply) in guest.server.finished() {
@@ -278,6 +280,7 @@ fn scenes(root: u8) -> [Vec<Vec<u8>>; 6] {
         request(op::SYNCFS, root, &[0; 8]),
     ];
     let metadata = vec![
+        request(op::READDIR, root, &bytes![TransferIn { offset: 1, ..transfer(2, 400) }]),
         request(op::READDIRPLUS, root, &bytes![transfer(2, 400)]),
         request(op::READDIR, root, &bytes![transfer(2, 64)]),
         request(op::GETATTR, FILE, &[0; 16]),
@@ -312,6 +315,7 @@ fn scenes(root: u8) -> [Vec<Vec<u8>>; 6] {
         post(op::OPEN, [0, FILE, 0x84], 0, writes, &[]),
         post(op::UNLINK, [made_dir, made, 0], 0, 0, b"f\0"),
         post(op::FORGET, [0, made, 1], 0, 0, &[]),
+        vec![REST],
     ];
     let host = vec![
         vec![HOST, 5, 0, 0],
