@@ -289,6 +289,7 @@ fn scenes(root: u8) -> [Vec<Vec<u8>>; 6] {
         request(op::GETXATTR, FILE, &bytes![64u64, b"system.posix_acl_access\0"]),
         request(op::LISTXATTR, FILE, &bytes![64u64]),
         request(op::REMOVEXATTR, FILE, b"security.capability\0"),
+        request(op::CREATE, LINK, &bytes![create, b"n\0"]),
         request(op::READLINK, LINK, &[]),
         request(op::STATFS, root, &[]),
         request(op::FORGET, LINK, &bytes![1u64]),

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::time::Duration;
 
 use fastrand::Rng;
 use pvisor_fs::Caching;
@@ -23,10 +25,10 @@ fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
 
-/// Works only at the top of `export` and of `yard`, so it follows no link itself. It returns how
-/// many swaps it has made once `stop` is disconnected.
-fn race(export: &Path, yard: &Path, mut random: Rng, stop: Receiver<()>) -> usize {
-    let (outside, mut swaps) = (yard.with_file_name("out"), 0);
+/// Works only at the top of `export` and of `yard`, so it follows no link itself. It returns
+/// once `stop` is disconnected.
+fn race(export: &Path, yard: &Path, mut random: Rng, swaps: &AtomicUsize, stop: Receiver<()>) {
+    let outside = yard.with_file_name("out");
     let links = ["", "f", SECRET, "ro", "ro/f"];
     for (name, target) in links.into_iter().enumerate() {
         symlink(outside.join(target), yard.join(name.to_string())).unwrap();
@@ -41,17 +43,17 @@ fn race(export: &Path, yard: &Path, mut random: Rng, stop: Receiver<()>) -> usiz
             2 => _ = fs::rename(&a, b),
             // There and back, so that the guest mostly finds real files.
             _ if swap(&link) => {
-                std::thread::yield_now();
-                swaps += 1;
+                std::thread::sleep(Duration::from_micros(10));
+                let number = swaps.fetch_add(1, Relaxed);
                 if !swap(&link) {
-                    fs::rename(&link, yard.join(format!("lost-{swaps}"))).unwrap();
+                    fs::rename(&link, yard.join(format!("lost-{number}"))).unwrap();
                     symlink(outside.join(pick(&mut random, &links)), link).unwrap();
                 }
             }
             _ => {}
         }
+        std::thread::sleep(Duration::from_micros(random.u64(..50)));
     }
-    swaps
 }
 
 /// Sends one request about the nodes that the guest knows, and returns its opcode if it succeeds.
@@ -103,7 +105,7 @@ fn ask(guest: &Client, random: &mut Rng, roots: &[u64], nodes: &mut Vec<u64>) ->
 
 #[test]
 fn no_request_leaves_an_export_or_writes_a_read_only_one_while_the_host_swaps_in_links() {
-    let (mut succeeded, mut swaps) = (BTreeSet::new(), 0);
+    let mut succeeded = BTreeSet::new();
     for seed in 0..8 {
         // With few descriptors, the server must find its nodes again by name.
         let caching = [Caching::Shared, Caching::Private][seed % 2];
@@ -114,19 +116,20 @@ fn no_request_leaves_an_export_or_writes_a_read_only_one_while_the_host_swaps_in
         let roots = [guest.root, guest.root, guest.export("ro", &outside.join("ro"), true)];
         let (before, mut random) = (fingerprint(&outside), Rng::with_seed(seed as u64));
 
-        swaps += std::thread::scope(|scope| {
-            let ((go_on, stop), own, export) = (mpsc::channel(), random.fork(), &guest.host);
-            let host = scope.spawn(|| race(export, &yard, own, stop));
-            let mut nodes = roots.to_vec();
-            succeeded
-                .extend((0..2000).filter_map(|_| ask(&guest, &mut random, &roots, &mut nodes)));
-            drop(go_on);
-            host.join().unwrap()
+        let swaps = &AtomicUsize::new(0);
+        std::thread::scope(|scope| {
+            let ((_go_on, stop), own, export) = (mpsc::channel(), random.fork(), &guest.host);
+            let host = scope.spawn(|| race(export, &yard, own, swaps, stop));
+            // On a busy machine, either thread may seldom run.
+            let (mut nodes, mut requests) = (roots.to_vec(), 0);
+            while (requests < 2000 || swaps.load(Relaxed) < 100) && !host.is_finished() {
+                succeeded.extend(ask(&guest, &mut random, &roots, &mut nodes));
+                requests += 1;
+            }
         });
         assert_eq!(fingerprint(&outside), before, "seed {seed}");
         assert_eq!(fs::read(outside.join("ro/f")).unwrap(), b"kept\n", "seed {seed}");
     }
-    assert!(swaps > 100, "the host made only {swaps} swaps");
     for opcode in [op::CREATE, op::MKDIR, op::LINK, op::RENAME, op::SETATTR, op::WRITE] {
         assert!(succeeded.contains(&opcode), "no {} succeeded", op::name(opcode));
     }
