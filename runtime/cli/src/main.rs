@@ -49,6 +49,10 @@ fn main() -> ExitCode {
         .map(|()| 0),
     });
     ExitCode::from(outcome.unwrap_or_else(|error| {
+        // As SIGPIPE ends other tools.
+        if output::is_unread(&error) {
+            return 128 + libc::SIGPIPE as u8;
+        }
         log::error(format_args!("{name} failed: {error}"));
         failure
     }))

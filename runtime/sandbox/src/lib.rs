@@ -17,6 +17,7 @@ mod mounting;
 pub mod oci;
 mod plan;
 mod process;
+mod reboot;
 mod resources;
 mod settings;
 mod snapshot;

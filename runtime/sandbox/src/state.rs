@@ -18,7 +18,7 @@ use crate::monitor::Shape;
 use crate::oci::{self, Config, Resources};
 use crate::process::{self, ProcessId};
 use crate::staged::Recipe;
-use crate::{ContainerId, Error, Result, Runtime};
+use crate::{ContainerId, Error, Result, Runtime, reboot};
 
 /// The version of [`Record`] on disk. A field may be added with a default; any other change needs
 /// a new version, a migration and a fixture.
@@ -123,6 +123,9 @@ pub struct Record {
     /// Present if `pvisor sandbox` has made it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recipe: Option<Recipe>,
+    /// The host's boot that its processes and its cgroup are of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<String>,
 }
 
 /// What joins a container's processes to the host, which a restore has to provide again.
@@ -150,6 +153,15 @@ pub struct State {
 }
 
 impl Record {
+    /// After a restart, the pids, start times and cgroup that it names may all be another's.
+    fn in_this_boot(self) -> Result<Self> {
+        if self.boot.is_none() || self.boot.as_deref() == Some(reboot::boot_id()?) {
+            return Ok(self);
+        }
+        let (creator, cgroup) = (ProcessId { pid: 0, started: 0 }, HostCgroup::default());
+        Ok(Self { creator, stand_in: None, monitor: None, cgroup, ..self })
+    }
+
     pub fn status(&self) -> Status {
         let witness =
             if self.phase == Status::Creating { Some(self.creator) } else { self.stand_in };
@@ -289,7 +301,7 @@ impl StateDir {
             );
             return Err(Error::file(&path, problem));
         }
-        serde_json::from_slice(&bytes).map_err(damaged)
+        serde_json::from_slice(&bytes).map_err(damaged).and_then(Record::in_this_boot)
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {

@@ -40,7 +40,7 @@ pub fn read<T: DeserializeOwned>(path: &Path, remedy: &str) -> Result<T> {
     }
 }
 
-/// Readers see the old content or all of the new.
+/// Readers see the old content or all of the new, also after a power cut.
 pub fn write(path: &Path, value: &impl Serialize, is_for_people: bool) -> Result<()> {
     let draft = path.with_extension(format!("{}.draft", std::process::id()));
     let write = || -> io::Result<()> {
@@ -49,7 +49,8 @@ pub fn write(path: &Path, value: &impl Serialize, is_for_people: bool) -> Result
         bytes.push(b'\n');
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
-        options.open(&draft)?.write_all(&bytes)?;
+        let mut file = options.open(&draft)?;
+        file.write_all(&bytes).and_then(|()| file.sync_data())?;
         fs::rename(&draft, path)
     };
     write().inspect_err(|_| drop(fs::remove_file(&draft))).cannot(format_args!("write {path:?}"))

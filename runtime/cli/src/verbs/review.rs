@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use clap::ColorChoice;
-use pvisor_sandbox::{ContainerId, Error, Result, Runtime};
+use pvisor_sandbox::{ContainerId, Result, Runtime};
 use pvisor_workspace::{Access, Review, Summary};
 
 use crate::output;
@@ -63,9 +63,7 @@ impl Args {
             false => review.list(self.paths.is_empty()),
         };
         match written.and_then(|()| out.flush()) {
-            Err(source) if !is_closed(&source) => {
-                Err(Error::Io { action: "write to stdout".into(), source })
-            }
+            Err(source) if !is_closed(&source) => Err(output::failure(source)),
             _ => Ok(0),
         }
     }

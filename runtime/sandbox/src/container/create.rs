@@ -24,7 +24,9 @@ use crate::stand_in::{
     ContainerDuties, Equipment, HostStdio, OomReporter, Placement, Recruit, View,
 };
 use crate::state::{self, MONITOR_SOCKET, Record, STAND_IN_SOCKET, StateDir, Wiring};
-use crate::{ContainerId, Error, Result, Runtime, Status, StdioOptions, jail, log, oci, sys};
+use crate::{
+    ContainerId, Error, Result, Runtime, Status, StdioOptions, jail, log, oci, reboot, sys,
+};
 
 /// How long a guest that has booted gets to set a process up.
 const GUEST_PATIENCE: Duration = Duration::from_secs(120);
@@ -193,8 +195,10 @@ impl Runtime {
             last_checkpoint: None,
             branch: None,
             recipe,
+            boot: Some(reboot::boot_id()?.into()),
         };
         restoration.iter().for_each(|saved| saved.fill_in(&mut record));
+        reboot::sweep(&settings.offload.store_dir);
         dir.claim()?;
         log::phase("planned");
 
@@ -297,7 +301,10 @@ impl Creation<'_> {
         let (monitor, new_vm) = match (self.blueprint.take(), &plan.namespaces.companion) {
             (Some(blueprint), _) => {
                 let (ours, theirs) = pair()?;
-                (Monitor(ours), Some((blueprint, dir.listen(MONITOR_SOCKET)?, theirs)))
+                (
+                    Monitor::over(ours, Some(dir)),
+                    Some((blueprint, dir.listen(MONITOR_SOCKET)?, theirs)),
+                )
             }
             (None, companion) => {
                 companion

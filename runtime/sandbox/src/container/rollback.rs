@@ -122,7 +122,7 @@ impl Container {
             this.converse(&stand_in, PATIENCE, ACTION, &()).map(drop)
         };
         let monitor = self.launch_monitor(settings, checkpoint)?;
-        hand(self, &monitor.0)?;
+        hand(self, &monitor.channel)?;
         let (session, far_end) = Channel::pair().cannot("create a socket pair")?;
         monitor.connect_guest(far_end)?;
         let (record, name) = (&self.record, self.record.guest_name.clone());
@@ -161,6 +161,6 @@ impl Container {
             },
         )?;
         record.monitor = Some(ProcessId::of(pid).cannot(format_args!("read /proc/{pid}/stat"))?);
-        dir.save(record).map(|()| Monitor(ours))
+        dir.save(record).map(|()| Monitor::over(ours, Some(dir)))
     }
 }

@@ -15,6 +15,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use crate::Result;
 use crate::error::Context;
 use crate::id::random_name;
+use crate::reboot::boot_id;
 
 /// Where a child's overlay is mounted.
 pub const ROOTFS: &str = "rootfs";
@@ -29,20 +30,19 @@ pub struct Branch {
     _lock: Option<File>,
 }
 
-fn boot_id() -> io::Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
-}
-
 fn locked(dir: &Path) -> io::Result<File> {
     File::open(dir).and_then(|dir| dir.lock().map(|()| dir))
 }
 
 impl Branch {
+    /// Their directory in `store_dir`.
+    pub const ALL: &str = "forks";
+
     pub fn new(store_dir: &Path) -> Result<Self> {
-        let (all, name) = (store_dir.join("forks"), random_name()?);
+        let (all, name) = (store_dir.join(Self::ALL), format!("{}-{}", boot_id()?, random_name()?));
         let make = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&all)?;
-            let (dir, _turn) = (all.join(format!("{}-{name}", boot_id()?)), locked(&all)?);
+            let (dir, _turn) = (all.join(name), locked(&all)?);
             fs::create_dir(&dir)?;
             io::Result::Ok(Self { _lock: Some(locked(&dir)?), dir })
         };
@@ -100,21 +100,35 @@ impl Branch {
     pub fn remove(&self) -> Result<()> {
         // Only the process that has made the container sees this mount.
         let _ = unmount(self.dir.join(ROOTFS), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+        let boot = boot_id()?;
         let removed = match locked(self.all()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            turn => turn.and_then(|_turn| remove_all(&self.dir).and_then(|()| sweep(self.all()))),
+            turn => {
+                turn.and_then(|_turn| remove_all(&self.dir).and_then(|()| sweep(self.all(), boot)))
+            }
         };
         removed.cannot(format_args!("remove {:?}", self.dir))
     }
+
+    pub fn sweep_earlier_boots(all: &Path) -> Result<()> {
+        let boot = boot_id()?;
+        let is_stale = |name: String| !name.starts_with(LAYER) && !name.starts_with(boot);
+        if !names_in(all).is_ok_and(|mut names| names.any(is_stale)) {
+            return Ok(());
+        }
+        locked(all).and_then(|_turn| sweep(all, boot)).cannot(format_args!("clear up {all:?}"))
+    }
 }
 
-fn sweep(all: &Path) -> io::Result<()> {
-    let names = fs::read_dir(all)?.flatten().filter_map(|it| it.file_name().into_string().ok());
-    let (layers, branches): (Vec<_>, Vec<_>) = names.partition(|name| name.starts_with(LAYER));
-    let boot = boot_id()?;
+fn names_in(dir: &Path) -> io::Result<impl Iterator<Item = String>> {
+    Ok(fs::read_dir(dir)?.flatten().filter_map(|it| it.file_name().into_string().ok()))
+}
+
+fn sweep(all: &Path, boot: &str) -> io::Result<()> {
+    let (layers, branches): (Vec<_>, Vec<_>) = names_in(all)?.partition(|it| it.starts_with(LAYER));
     for name in branches {
         let dir = all.join(&name);
-        let is_kept = name.starts_with(&boot) && dir.join(KEPT).exists();
+        let is_kept = name.starts_with(boot) && dir.join(KEPT).exists();
         if !is_kept && File::open(&dir)?.try_lock().is_ok() {
             remove_all(&dir)?;
         }

@@ -13,16 +13,30 @@ use super::{Condition, ExportKind, Memory, Reply, Request};
 use crate::error::Context;
 use crate::snapshot::SavedContainer;
 use crate::state::{MONITOR_SOCKET, StateDir};
-use crate::{Error, Result, jail, log, printable};
+use crate::{Error, Result, is_ready, jail, log, printable};
 
 /// How long a monitor that has dropped a session gets to say why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// A request may take any time. But after each such wait for its answer, the monitor must show within
+/// the second that it is still there.
+const SILENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(30);
 
-pub struct Monitor(pub Channel);
+pub struct Monitor {
+    pub channel: Channel,
+    /// Where to reach it again. A stand-in cannot, and its own clients stop waiting for it.
+    dir: Option<StateDir>,
+}
 
 impl Monitor {
+    pub fn over(channel: Channel, dir: Option<&StateDir>) -> Self {
+        Self { channel, dir: dir.cloned() }
+    }
+
     pub fn connect(dir: &StateDir) -> Result<Self> {
-        dir.connect(MONITOR_SOCKET).map(Self).map_err(|error| match error.kind() {
+        dir.connect(MONITOR_SOCKET).map(|it| Self::over(it, Some(dir))).map_err(|error| match error
+            .kind()
+        {
             io::ErrorKind::ConnectionRefused => Error::NotRunning { id: dir.id.clone() },
             _ => Error::Io {
                 action: format!("reach the monitor of container {}", dir.id),
@@ -162,8 +176,8 @@ impl Monitor {
 
     /// Why a session with the guest broke with `error`.
     pub fn explain(&self, error: &io::Error) -> Error {
-        let _ = self.0.set_timeout(Some(LAST_WORDS));
-        Error::Reported(match self.0.recv::<Result<Reply, String>>() {
+        let _ = self.channel.set_timeout(Some(LAST_WORDS));
+        Error::Reported(match self.channel.recv::<Result<Reply, String>>() {
             Ok(Err(reason)) => reason,
             Err(silence) if silence.kind() != io::ErrorKind::TimedOut => {
                 "the VM is gone: its monitor was killed; if the host's OOM killer or its own seccomp filter did it, `dmesg` says so".into()
@@ -177,11 +191,32 @@ impl Monitor {
     }
 
     fn exchange(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
-        match self.0.send_with(request, fds).and_then(|()| self.0.recv_with::<Result<_, String>>())
-        {
-            Ok((answer, fds)) => Ok((answer.map_err(Error::Reported)?, fds)),
-            Err(error) => Err(self.explain(&error)),
+        self.channel.send_with(request, fds).map_err(|error| self.explain(&error))?;
+        self.await_answer()?;
+        let received = self.channel.recv_with::<Result<_, String>>();
+        let (answer, fds) = received.map_err(|error| self.explain(&error))?;
+        Ok((answer.map_err(Error::Reported)?, fds))
+    }
+
+    fn await_answer(&self) -> Result<()> {
+        let Some(dir) = &self.dir else { return Ok(()) };
+        let probe = || {
+            let second = dir.connect(MONITOR_SOCKET)?;
+            second.set_timeout(Some(PATIENCE))?;
+            second.send(&Request::Grow(0))?;
+            second.recv::<Result<Reply, String>>()
+        };
+        while !is_ready(&self.channel, SILENCE) {
+            let is_stuck = probe().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
+            if is_stuck && !is_ready(&self.channel, Duration::ZERO) {
+                return Err(Error::Reported(format!(
+                    "the monitor of container {} did not answer within {PATIENCE:?}: it is stopped, \
+                     frozen or starved; `pvisor delete --force` ends it",
+                    dir.id
+                )));
+            }
         }
+        Ok(())
     }
 }
 

@@ -64,7 +64,8 @@ pub struct OffloadSettings {
 impl OffloadSettings {
     /// The directory of the sharing group's pool, if pages are shared.
     pub fn pool(&self) -> Option<PathBuf> {
-        self.shared_backing.then(|| self.store_dir.join(format!("group-{}", self.sharing_group)))
+        self.shared_backing
+            .then(|| self.store_dir.join(format!("{}{}", crate::reboot::GROUP, self.sharing_group)))
     }
 }
 

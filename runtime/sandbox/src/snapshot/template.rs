@@ -56,6 +56,7 @@ fn stamp(file: &Metadata) -> String {
 impl Template {
     /// The template under `root` for `blueprint`, which is made if there is no good one. It forks.
     pub fn obtain(root: &Path, blueprint: &Blueprint) -> Result<Self> {
+        let boot = crate::reboot::boot_id()?.to_owned();
         let identify = || {
             // The map tells users apart who are each root in a namespace of their own.
             let users = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
@@ -64,13 +65,12 @@ impl Template {
                 "{:?}",
                 (owner, std::env::current_exe()?, &blueprint.kernel, blueprint.shape)
             );
-            let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
             let [program, kernel] =
                 [Path::new("/proc/self/exe"), &blueprint.kernel].map(fs::metadata);
             let maker = [boot, stamp(&program?), stamp(&kernel?)].concat();
             io::Result::Ok((format!("{:032x}", xxh3_128(slot.as_bytes())), maker))
         };
-        let (name, maker) = identify().cannot("identify the binary, the kernel and the host")?;
+        let (name, maker) = identify().cannot("identify the binary and the kernel")?;
         let dir = root.join(name);
         if let Ok(template) = Self::open(&dir, &maker) {
             return Ok(template);

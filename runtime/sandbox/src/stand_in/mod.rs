@@ -45,7 +45,11 @@ impl Equipment {
         let copy = |channel: &Channel| {
             channel.as_fd().try_clone_to_owned().map(Channel::new).cannot("copy a socket")
         };
-        Ok(Self { session: copy(session)?, monitor: Monitor(copy(&monitor.0)?), stdio })
+        Ok(Self {
+            session: copy(session)?,
+            monitor: Monitor::over(copy(&monitor.channel)?, None),
+            stdio,
+        })
     }
 }
 
@@ -85,7 +89,8 @@ struct StandIn {
 impl Recruit {
     /// Closes all that it inherited, but for `equipment` and `kept`. `args` are what `ps` shows.
     pub fn new(equipment: Equipment, args: &[String], kept: &[RawFd]) -> Result<Self> {
-        let own = [equipment.session.as_fd(), equipment.monitor.0.as_fd()].map(|fd| fd.as_raw_fd());
+        let own =
+            [equipment.session.as_fd(), equipment.monitor.channel.as_fd()].map(|fd| fd.as_raw_fd());
         sys::close_all_but(
             own.into_iter()
                 .chain(equipment.stdio.raw_fds())

@@ -45,11 +45,11 @@ impl StandIn {
             fds.pop().map(Channel::new).ok_or("the stand-in has run out of descriptors".to_owned())
         };
         let mut monitor = self.monitor();
-        let _ = monitor.0.set_timeout(Some(PATIENCE));
+        let _ = monitor.channel.set_timeout(Some(PATIENCE));
         let _ = monitor.release();
         done()?;
 
-        *monitor = Monitor(next()?);
+        *monitor = Monitor::over(next()?, None);
         for (name, root, kind) in &self.loans {
             monitor
                 .export(name.clone(), root.as_fd(), kind.clone())

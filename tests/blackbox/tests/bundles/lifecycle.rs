@@ -121,3 +121,11 @@ fn version_and_features_are_in_the_form_that_engines_parse() {
     assert_eq!(features["ociVersionMin"], "1.0.0");
     assert!(features["mountOptions"].as_array().unwrap().contains(&json!("rro")));
 }
+
+#[test]
+fn a_reader_that_has_gone_ends_a_command_in_silence() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let out = Bundle::idle().command(&["features"]).stdout(writer).output().unwrap();
+    assert_eq!((out.status.success(), &*String::from_utf8_lossy(&out.stderr)), (false, ""));
+}

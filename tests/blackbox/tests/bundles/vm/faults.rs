@@ -64,3 +64,32 @@ fn a_damaged_record_can_be_deleted_by_force() {
     bundle.call(&["delete", "--force", "ID"]).ok();
     bundle.assert_nothing_left_behind();
 }
+
+#[test]
+fn a_disk_that_fills_at_any_point_of_a_create_gives_an_error_and_leaves_nothing() {
+    let bundle = Bundle::running("echo ran");
+    let script = r#"mkdir state; mount -t tmpfs -o size=4k tmpfs state
+        for ((kib = 4; ; kib += 4)); do
+            mount -o remount,size=${kib}k state
+            ! rt run $ID 2>said || break
+            grep -q "no space left" said || cat said
+            rt delete --force $ID; ls state
+        done
+        ((kib > 4)); ls state"#;
+    bundle.write("script", script);
+    bundle.sh("unshare --mount bash -eu script").prints("ran");
+    bundle.assert_nothing_left_behind();
+}
+
+#[test]
+fn a_container_on_a_full_disk_gets_the_error_and_keeps_what_it_had_written() {
+    let fill = "for dir in / /v/; do echo kept >${dir}note; sync
+        dd if=/dev/zero of=${dir}large bs=64k count=999 conv=fsync 2>&1 | grep -c 'No space left'; done";
+    let bundle = Bundle::running(fill).with_volume(&["bind"]);
+    let script = "mv rootfs image; mkdir rootfs
+        for dir in rootfs volume; do mount -t tmpfs -o size=8m tmpfs $dir; done
+        cp -a image/. rootfs; rt run $ID; cat rootfs/note volume/note";
+    bundle.write("script", script);
+    bundle.sh("unshare --mount bash -eu script").prints("1\n1\nkept\nkept");
+    bundle.assert_nothing_left_behind();
+}

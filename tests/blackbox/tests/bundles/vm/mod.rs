@@ -3,11 +3,13 @@
 mod checkpoint;
 mod faults;
 mod fork;
+mod frozen;
 mod host;
 mod isolation;
 mod jail;
 mod offload;
 mod offload_endurance;
+mod reboot;
 mod refusals;
 mod shared_backing;
 mod sharing;
