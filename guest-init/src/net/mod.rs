@@ -13,12 +13,13 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result};
 use pvisor_protocol::Channel;
+use pvisor_protocol::lock;
 use pvisor_protocol::net::netlink::Netlink;
 use pvisor_protocol::net::socket::errno;
 use pvisor_protocol::net::{
@@ -253,8 +254,4 @@ impl Door {
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().stack_size(STACK).spawn(work).map(drop)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -15,6 +15,7 @@ mod message;
 pub mod net;
 mod plan;
 mod streams;
+mod sync;
 mod text;
 
 pub use chore::{Chore, Survey};
@@ -27,6 +28,7 @@ pub use plan::{
     Rlimit, Scratch, Seccomp, Stdio, Sysctl,
 };
 pub use streams::{StreamEvent, Streams};
+pub use sync::lock;
 pub use text::{describe, printable};
 
 /// The revision of these messages that a VM was started with.

@@ -17,7 +17,9 @@ pub enum Error {
     )]
     BadId { id: String },
 
-    #[error("container {id} does not exist; `pvisor list` shows those that do")]
+    #[error(
+        "container {id} does not exist; `pvisor list` shows those that do, and `pvisor top` the engines' too"
+    )]
     NotFound { id: ContainerId },
 
     #[error("a container with the id {id} already exists; delete it, or choose another id")]
@@ -65,7 +67,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
-        Self::Invalid { field: field.into(), problem: problem.into() }
+        Self::Invalid { field: abridged(field.into()), problem: abridged(problem.into()) }
     }
 
     pub(crate) fn unsupported(
@@ -73,12 +75,22 @@ impl Error {
         reason: &'static str,
         remedy: &'static str,
     ) -> Self {
-        Self::Unsupported { field: field.into(), reason, remedy }
+        Self::Unsupported { field: abridged(field.into()), reason, remedy }
     }
 
     pub(crate) fn file(path: impl Into<PathBuf>, problem: impl ToString) -> Self {
-        Self::File { path: path.into(), problem: problem.to_string() }
+        Self::File { path: path.into(), problem: abridged(problem.to_string()) }
     }
+}
+
+/// A value in the middle may be as long as its file. The subject comes first and the remedy last.
+fn abridged(text: String) -> String {
+    const KEPT: usize = 500;
+    if text.len() <= 3 * KEPT {
+        return text;
+    }
+    let (end, start) = (text.floor_char_boundary(KEPT), text.ceil_char_boundary(text.len() - KEPT));
+    format!("{}[{} bytes left out]{}", &text[..end], start - end, &text[start..])
 }
 
 /// Names the operation and the object of a failed system call.
@@ -88,6 +100,9 @@ pub(crate) trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn cannot(self, action: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|source| Error::Io { action: action.to_string(), source: source.into() })
+        self.map_err(|source| Error::Io {
+            action: abridged(action.to_string()),
+            source: source.into(),
+        })
     }
 }

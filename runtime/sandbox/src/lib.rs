@@ -15,6 +15,7 @@ mod monitor;
 mod mountinfo;
 mod mounting;
 pub mod oci;
+mod paths;
 mod plan;
 mod process;
 mod reboot;

@@ -103,3 +103,25 @@ fn write(level: &str, message: &dyn Display) {
         None => std::io::stderr().write_all(line.as_bytes()),
     };
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_errors_follow_a_ration_that_is_used_up() {
+        let (file, _alone) = (tempfile::NamedTempFile::new().unwrap(), crate::sys::FORKING.lock());
+        let child = crate::sys::fork(|| {
+            init(Some(file.path()), Format::Json, true).unwrap();
+            ration(3);
+            (0..50).for_each(|number| [warn, debug][number % 2](number));
+            write("error", &"the end");
+            0
+        });
+        crate::process::reap(child.unwrap());
+        let text = std::fs::read_to_string(file.path()).unwrap();
+        let message = |line: &str| line.parse::<serde_json::Value>().unwrap()["msg"].clone();
+        let last = "this process has logged all that it may; only errors follow";
+        assert_eq!(text.lines().map(message).collect::<Vec<_>>(), ["0", "1", last, "the end"]);
+    }
+}

@@ -221,6 +221,20 @@ pub fn set_command_line(stat: &str, line: &'static [u8]) -> io::Result<()> {
     check(result.into()).map(drop)
 }
 
+/// Overwrites the variables that this process, which has one thread, was started with.
+pub fn wipe_environment() {
+    // SAFETY: no other thread reads the list, which ends in a null pointer. Each entry is a writable
+    // string that is overwritten within its length, and the list is then emptied.
+    unsafe {
+        let mut entry = libc::environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            (*entry).write_bytes(0, libc::strlen(*entry));
+            entry = entry.add(1);
+        }
+        libc::clearenv();
+    }
+}
+
 /// Starts a process that volunteers for the OOM killer and then takes `bytes` of memory.
 pub fn fork_memory_hog(bytes: usize, proc: BorrowedFd<'_>) -> io::Result<Pid> {
     // SAFETY: the caller may have threads, so the child makes only system calls, on memory that

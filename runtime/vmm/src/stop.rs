@@ -29,6 +29,8 @@ pub enum Stop {
 pub enum Role {
     Vcpu,
     Device,
+    /// The child that is about to run QEMU. It may only make system calls.
+    Emulator,
 }
 
 static CONFINE: OnceLock<fn(Role) -> io::Result<()>> = OnceLock::new();
@@ -36,6 +38,10 @@ static CONFINE: OnceLock<fn(Role) -> io::Result<()>> = OnceLock::new();
 /// Has each such thread of this process call `confine` before it meets a guest. A failure stops the VM.
 pub fn confine_threads(confine: fn(Role) -> io::Result<()>) {
     let _ = CONFINE.set(confine);
+}
+
+pub fn confine(role: Role) -> io::Result<()> {
+    CONFINE.get().map_or(Ok(()), |confine| confine(role))
 }
 
 /// Keeps the first reason to stop.
@@ -70,7 +76,7 @@ impl StopLatch {
 
     /// For the calling thread. It goes on after a failure, but only to find that the VM has stopped.
     pub fn confine(&self, role: Role) {
-        if let Some(Err(error)) = CONFINE.get().map(|confine| confine(role)) {
+        if let Err(error) = confine(role) {
             self.set(Stop::Engine(format!("cannot confine one of its threads: {error}")));
         }
     }

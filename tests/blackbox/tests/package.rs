@@ -12,12 +12,13 @@ for dir in /etc /usr /var/lib/dpkg; do
 done
 cd /
 sed -i '/^kernel /d' /etc/pvisor/config.toml
-printf '/^"pvisor" = /d\ns/^runtime = .*/runtime = "runc"/\n' | sed -i -f - /etc/containers/containers.conf
+sed -i '/^"pvisor" = /d' /etc/containers/containers.conf; grep -q '^runtime = "pvisor"' /etc/containers/containers.conf
 mkdir -p /etc/docker; echo '{"mtu": 1400}' >/etc/docker/daemon.json
 install() { dpkg --log=/dev/null --no-triggers --path-include='*' -i "$TEST_DEB" >&2; }
 
 install
-/usr/bin/pvisor setup | grep kernel:
+(umask 077; /usr/bin/pvisor setup) | grep kernel:
+find /etc/containers ! -perm -o=r
 command podman --runtime pvisor run -d --name "$N" --label "$N" --cgroup-parent "$TEST_CGROUP_PARENT" busybox >&2
 podman exec "$N" sh -c 'echo before >/dev/shm/note; uname -r | grep -o pvisor'
 install

@@ -40,6 +40,18 @@ mod vm {
     use pvisor_blackbox::{Registry, Scene, on_kvm};
 
     #[test]
+    fn a_users_monitor_is_jailed_too() {
+        let script = r#"podman run -d --name $N busybox >/dev/null
+            id=$(podman inspect -f '{{.Id}}' $N); cd /proc/$(podman unshare $PVISOR_BIN inspect --json $id | jq .monitor_pid)
+            podman unshare bash -euc 'cd $0
+                for kind in ipc mnt pid uts; do [ $(readlink ns/$kind) != $(readlink /proc/self/ns/$kind) ]; done
+                grep -hE "^(NoNewPrivs|Seccomp):" task/*/status | sort -u | cut -f2
+                for held in $(grep -h ^CapPrm task/*/status | cut -f2); do echo $((0x$held & ~0x882814db)); done | sort -u
+                ls root/proc/self; test ! -e root/etc/passwd -a ! -e root$HOME/.local' $PWD"#;
+        Scene::default().sh(script).prints("1\n2\n0\nfd\ngid_map\npagemap\nuid_map");
+    }
+
+    #[test]
     fn an_image_mounts_in_podmans_namespace_and_is_spared_outside_it() {
         let (registry, scene) = (Registry::default(), Scene::default());
         let image = registry.publish_data("tar", "app");

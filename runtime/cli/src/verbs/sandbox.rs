@@ -37,7 +37,7 @@ pub struct Args {
     mount: Vec<ExtraMount>,
 
     /// Forward a TCP port of the host's loopback to one of the sandbox's
-    #[arg(short, long, value_name = "PORT:PORT")]
+    #[arg(short, long, value_name = "[ADDRESS:]PORT:PORT")]
     publish: Vec<Publication>,
 
     /// The command [default: a shell]

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use pvisor_sandbox::host::{self, SetupOptions};
 use pvisor_sandbox::{Result, Runtime, log};
 
-/// Put the guest kernel in place, and register the runtime with Podman and Docker
+/// Put the guest kernel in place, and register the runtime with Podman, Docker and containerd
 #[derive(clap::Args)]
 pub struct Args {
     /// Where KVM is not usable, run guests in QEMU: slower, and not a hardened boundary

@@ -30,8 +30,8 @@ impl Runtime {
         image: &Path,
         options: CheckpointOptions,
     ) -> Result<()> {
-        let settings = Settings::load(self.profile.as_deref())?;
         let mut container = self.container(id)?;
+        let settings = container.settings(self)?;
         container.checkpoint(image, options, &settings)?;
         if options.leave_running { Ok(()) } else { container.delete(self) }
     }

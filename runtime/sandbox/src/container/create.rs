@@ -1,15 +1,14 @@
 //! `create`. The VM boots while the host builds the view, runs hooks and compiles seccomp.
 
-use std::fs;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::net::UnixListener;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use pvisor_protocol::{Channel, Namespace, Open, ProcessPlan, run_hooks};
 
-use super::launch::{self, await_report, report};
+use super::launch::{self, await_report};
 use super::restore::{Restoration, Start};
+use super::session::{attach_network, open_session};
 use super::{Container, pod, rootless, write_pid_file};
 use crate::cgroup::{HostCgroup, HostLimits};
 use crate::error::Context;
@@ -18,18 +17,13 @@ use crate::monitor::{self, Blueprint, Monitor};
 use crate::plan::guest::{self, Groundwork};
 use crate::plan::{self, Plan, egress, namespaces, seccomp};
 use crate::process::ProcessId;
-use crate::settings::Settings;
+use crate::settings::{self, Settings};
 use crate::staged::Recipe;
-use crate::stand_in::{
-    ContainerDuties, Equipment, HostStdio, OomReporter, Placement, Recruit, View,
-};
+use crate::stand_in::{Equipment, HostStdio, OomReporter, Placement, stand_in_main};
 use crate::state::{self, MONITOR_SOCKET, Record, STAND_IN_SOCKET, StateDir, Wiring};
 use crate::{
     ContainerId, Error, Result, Runtime, Status, StdioOptions, jail, log, oci, reboot, sys,
 };
-
-/// How long a guest that has booted gets to set a process up.
-const GUEST_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub struct CreateOptions {
@@ -196,6 +190,7 @@ impl Runtime {
             branch: None,
             recipe,
             boot: Some(reboot::boot_id()?.into()),
+            settings_file: settings::chosen_file().filter(|_| options.for_shim),
         };
         restoration.iter().for_each(|saved| saved.fill_in(&mut record));
         reboot::sweep(&settings.offload.store_dir);
@@ -328,7 +323,7 @@ impl Creation<'_> {
             dir.save(record).and(made)
         };
         let (monitor_pid, stand_in_pid): (Option<i32>, i32) = launch::launch(place, || {
-            protect_from_oom(&plan.process);
+            launch::protect_from_oom(&plan.process);
             let is_first = |kind| kind == Namespace::Net && jail::leaves_host_network();
             launch::enter(&plan.namespaces, is_first)?;
             let monitor = new_vm.map(|(blueprint, listener, first_client)| {
@@ -356,85 +351,4 @@ impl Creation<'_> {
         dir.save(record)?;
         Ok(Lines { stand_in, monitor, session, far_end })
     }
-}
-
-/// Only protection is passed on. A raised score would offer the whole VM as a victim.
-pub fn protect_from_oom(process: &oci::Process) {
-    if let Some(score) = process.oom_score_adj.filter(|&score| score < 0) {
-        // That needs a privilege that the guest does not need for its own.
-        let _ = fs::write("/proc/self/oom_score_adj", score.to_string());
-    }
-}
-
-/// The monitor does the work while the engine goes on, and `start` waits for it.
-pub fn attach_network(
-    record: &Record,
-    monitor: &Monitor,
-    is_hosts: bool,
-    companion: Option<String>,
-) -> Result<()> {
-    let path = format!("/proc/{}/ns/net", record.state().pid);
-    let open = || fs::File::open(&path).cannot(format_args!("open {path}"));
-    let namespace = (!is_hosts).then(open).transpose()?;
-    monitor.attach_network(
-        record.guest_name.clone(),
-        companion,
-        namespace.as_ref().map(AsFd::as_fd),
-    )
-}
-
-/// The life of a container's stand-in. It gives up as soon as its creator does.
-fn stand_in_main(
-    plan: &Plan,
-    name: &str,
-    export_names: Option<Vec<Option<String>>>,
-    equipment: Equipment,
-    creator: &Channel,
-    listener: UnixListener,
-    oom: OomReporter,
-) -> u8 {
-    let kept: Vec<_> = [creator.as_fd().as_raw_fd(), listener.as_raw_fd()]
-        .into_iter()
-        .chain(oom.raw_fds())
-        .collect();
-    let set_up = || {
-        let recruit = Recruit::new(equipment, &plan.process.args, &kept)?;
-        let umask = rustix::process::umask(rustix::fs::Mode::empty());
-        let view = View::build(plan, export_names)?;
-        rustix::process::umask(umask);
-        report(creator, Ok(()));
-        let state: String = creator.recv().cannot("wait for the hooks")?;
-        view.visit()?;
-        let hooks = oci::runnable(&plan.config.hooks.create_container);
-        run_hooks("createContainer", &hooks, &state).map_err(Error::Reported)?;
-        let (placements, loans) = view.enter(name, recruit.monitor())?;
-        report(creator, Ok(placements));
-        creator.recv::<()>().cannot("wait for the guest")?;
-        Ok((recruit, loans))
-    };
-    match set_up() {
-        Ok((recruit, loans)) => recruit.serve(Some(ContainerDuties { listener, oom, loans })),
-        Err(error) => {
-            report(creator, Err::<(), _>(error));
-            1
-        }
-    }
-}
-
-/// Asks the guest for a process, and waits until it has been set up.
-pub fn open_session(
-    session: &Channel,
-    monitor: &Monitor,
-    request: &Open,
-    action: &'static str,
-) -> Result<()> {
-    let exchange = || {
-        session.set_timeout(Some(GUEST_PATIENCE))?;
-        session.send(request)?;
-        let answer: Result<(), String> = session.recv()?;
-        session.set_timeout(None).map(|()| answer)
-    };
-    exchange()
-        .map_err(|error| monitor.explain(&error))?
-        .map_err(|reason| Error::Guest { action, reason })
 }

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use pvisor_protocol::{Channel, ExecPlan, Open};
 use rustix::thread::{ThreadNameSpaceType as Spaces, move_into_thread_name_spaces};
 
-use super::create::open_session;
 use super::launch::{self, report};
+use super::session::open_session;
 use super::{Container, Running, rootless, write_pid_file};
 use crate::error::Context;
 use crate::monitor::Monitor;

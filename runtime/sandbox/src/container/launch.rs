@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::Context;
 use crate::plan::namespaces::{Namespaces, Source};
-use crate::{Error, Result, process, sys};
+use crate::{Error, Result, oci, process, sys};
 
 /// Forks the launcher, lets `place` put it into its cgroup, and then runs `launch` in it.
 pub fn launch<T: Serialize + DeserializeOwned>(
@@ -79,4 +79,12 @@ pub fn enter(namespaces: &Namespaces, chosen: impl Fn(Namespace) -> bool) -> Res
         }
     }
     Ok(())
+}
+
+/// Only protection is passed on. A raised score would offer the whole VM as a victim.
+pub fn protect_from_oom(process: &oci::Process) {
+    if let Some(score) = process.oom_score_adj.filter(|&score| score < 0) {
+        // That needs a privilege that the guest does not need for its own.
+        let _ = std::fs::write("/proc/self/oom_score_adj", score.to_string());
+    }
 }

@@ -14,7 +14,9 @@ mod ps;
 mod restore;
 mod rollback;
 pub(crate) mod rootless;
+mod session;
 mod suspension;
+mod top;
 
 use std::path::Path;
 use std::time::Duration;
@@ -30,11 +32,12 @@ pub(crate) use self::events::CGROUP_FILES;
 pub use self::events::{Event, Figures};
 pub use self::exec::ExecOptions;
 pub use self::foreground::Running;
-pub use self::offload::Sandbox;
 pub(crate) use self::restore::{Heritage, Start};
+pub use self::top::Sandbox;
 use crate::error::Context;
 use crate::monitor::{Condition, Monitor};
 use crate::oci::{self, Resources};
+use crate::settings::{self, Settings};
 use crate::stand_in::Command;
 use crate::state::{self, Record, STAND_IN_SOCKET, StateDir};
 use crate::{ContainerId, Error, Result, Runtime, State, Status, log};
@@ -262,6 +265,14 @@ impl Container {
         self.dir.save(&self.record)
     }
 
+    /// Those that it was created with, as far as they are known.
+    pub(crate) fn settings(&self, runtime: &Runtime) -> Result<Settings> {
+        let file = settings::chosen_file().or(self.record.settings_file.clone());
+        let files = file.map_or_else(settings::files, |only| vec![only]);
+        let mut settings = Settings::load_from(&files, self.record.profile_or(runtime).as_deref())?;
+        settings.shrink_by(&self.record.annotations).map(|()| settings)
+    }
+
     /// Takes the lock, and reads the record again under it.
     pub(crate) fn lock(&mut self) -> Result<std::fs::File> {
         let lock = self.dir.lock()?;
@@ -322,6 +333,6 @@ impl Container {
 
 fn write_pid_file(path: Option<&Path>, pid: i32) -> Result<()> {
     let Some(path) = path else { return Ok(()) };
-    state::write_atomically(path, pid.to_string().as_bytes())
+    crate::paths::write_atomically(path, pid.to_string().as_bytes())
         .cannot(format_args!("write the pid file {path:?}"))
 }

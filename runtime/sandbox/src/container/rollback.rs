@@ -8,7 +8,7 @@ use std::time::Duration;
 use pvisor_protocol::{Channel, Namespace, Open};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
-use super::create::{attach_network, open_session, protect_from_oom};
+use super::session::{attach_network, open_session};
 use super::{Container, PATIENCE, delete, launch, pod, rootless};
 use crate::cgroup::HostLimits;
 use crate::error::Context;
@@ -68,12 +68,6 @@ impl Container {
         log::phase("resumed");
         *self = next;
         limited
-    }
-
-    /// Those that it was created with, as far as they are known.
-    pub(crate) fn settings(&self, runtime: &Runtime) -> Result<Settings> {
-        let mut settings = Settings::load(self.record.profile_or(runtime).as_deref())?;
-        settings.shrink_by(&self.record.annotations).map(|()| settings)
     }
 
     fn check_lineage(&self, checkpoint: &Checkpoint) -> Result<()> {
@@ -152,7 +146,7 @@ impl Container {
         let pid = launch::launch(
             |pid| record.cgroup.attach(pid),
             || {
-                protect_from_oom(&process);
+                launch::protect_from_oom(&process);
                 if let Some(stand_in) = stand_in.filter(|_| jail::leaves_host_network()) {
                     move_into_thread_name_spaces(stand_in.as_fd(), ThreadNameSpaceType::NETWORK)
                         .cannot("join the container's network namespace")?;

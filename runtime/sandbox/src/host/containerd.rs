@@ -19,10 +19,7 @@ pub fn edit(mut config: DocumentMut, shim: &str) -> Result<Option<String>, Strin
         Some(3) => "io.containerd.cri.v1.runtime",
         _ => return Err("its version is not 1, 2 or 3; add the handler `pvisor` by hand".into()),
     };
-    // Other clients name the shim by its type, which containerd finds on its PATH.
-    let disabled = config.get("disabled_plugins").and_then(Item::as_array);
-    let is_cri = |name: &str| ["cri", "io.containerd.grpc.v1.cri", plugin].contains(&name);
-    if disabled.is_some_and(|names| names.iter().filter_map(|name| name.as_str()).any(is_cri)) {
+    if is_cri_disabled(&config) {
         return Ok(None);
     }
 
@@ -42,6 +39,13 @@ pub fn edit(mut config: DocumentMut, shim: &str) -> Result<Option<String>, Strin
     handler["runtime_path"] = value(shim);
     handler["pod_annotations"].or_insert(value(Array::from_iter(["pvisor.*"])));
     Ok(Some(config.to_string()))
+}
+
+/// Other clients than Kubernetes name the shim by its type, which containerd finds on its PATH.
+pub fn is_cri_disabled(config: &DocumentMut) -> bool {
+    let names = config.get("disabled_plugins").and_then(Item::as_array).into_iter().flatten();
+    let cri = ["cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
+    names.filter_map(|name| name.as_str()).any(|name| cri.contains(&name))
 }
 
 /// The table under `key`, which is made if need be.

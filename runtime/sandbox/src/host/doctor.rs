@@ -117,7 +117,7 @@ fn tun() -> Result<String, String> {
     match File::options().read(true).write(true).open("/dev/net/tun") {
         Ok(_) => Ok("/dev/net/tun can be opened".into()),
         Err(error) => Err(format!(
-            "/dev/net/tun: {}, so only the networks `none` and `host` work; load the tun module and give the device mode 0666",
+            "/dev/net/tun: {}, so containers have only TCP and UDP, and sandboxes no `--allow`; load the tun module and give the device mode 0666",
             pvisor_protocol::describe(&error)
         )),
     }
@@ -150,7 +150,7 @@ fn inotify() -> Result<String, String> {
 fn registration(engine: Engine) -> Result<String, String> {
     let runtime = std::env::current_exe().map_err(|error| error.to_string())?;
     match engine.edit(&runtime).map_err(|error| error.to_string())? {
-        None => Ok("the runtime is registered as `pvisor`".into()),
+        None => Ok(engine.exemption().unwrap_or("the runtime is registered as `pvisor`").into()),
         Some(_) => Err("the runtime is not registered; run `pvisor setup`".into()),
     }
 }

@@ -11,12 +11,12 @@ use crate::settings::{self, find_program};
 use crate::{Error, Result, process};
 
 pub const NAME: &str = "pvisor";
-pub const DROP_IN: &str = "containers.conf.d/50-pvisor.conf";
+const DROP_IN: &str = "containers.conf.d/50-pvisor.conf";
 pub const DOCKER_CONFIG: &str = "/etc/docker/daemon.json";
 
 /// Podman's lists of what runtimes can do, with the values that it has built in. A list in a later
 /// file replaces the whole of an earlier one.
-const PODMAN_LISTS: [(&str, &[&str]); 3] = [
+pub const PODMAN_LISTS: [(&str, &[&str]); 3] = [
     ("runtime_supports_json", &["crun", "runc", "kata", "runsc", "youki", "krun"]),
     ("runtime_supports_kvm", &["kata", "kata-runtime", "kata-qemu", "kata-fc", "krun"]),
     ("runtime_supports_nocgroup", &["crun", "krun"]),
@@ -57,6 +57,15 @@ impl Engine {
         }
     }
 
+    /// Why nothing has to change, if that is not because it has been done.
+    pub fn exemption(self) -> Option<&'static str> {
+        let config =
+            matches!(self, Self::Containerd).then(|| read_toml(containerd::CONFIG.as_ref()));
+        containerd::is_cri_disabled(&config?.ok()?).then_some(
+            "has no handler, as its CRI plugin is disabled; for Kubernetes, enable that and run `pvisor setup`",
+        )
+    }
+
     /// The file that has to change for the engine to know `runtime`, and its new text.
     pub fn edit(self, runtime: &Path) -> Result<Option<(PathBuf, String)>> {
         let runtime = runtime
@@ -82,29 +91,27 @@ impl Engine {
     }
 }
 
-/// In the order in which Podman reads them.
-pub fn podman_dirs() -> Vec<PathBuf> {
+/// Our drop-in, and the others in the order in which Podman reads them.
+pub fn podman_files() -> (PathBuf, Vec<PathBuf>) {
     let own = settings::user_dir("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("containers"));
-    ["/usr/share/containers".into(), "/etc/containers".into()].into_iter().chain(own).collect()
+    let dirs = ["/usr/share/containers".into(), "/etc/containers".into()].into_iter().chain(own);
+    let (mut ours, mut others) = (PathBuf::new(), Vec::new());
+    for dir in dirs {
+        let drop_ins = std::fs::read_dir(dir.join("containers.conf.d")).into_iter().flatten();
+        let mut drop_ins: Vec<_> = drop_ins.flatten().map(|entry| entry.path()).collect();
+        drop_ins.retain(|path| path.extension().is_some_and(|ending| ending == "conf"));
+        drop_ins.sort();
+        others.extend([dir.join("containers.conf")].into_iter().chain(drop_ins));
+        ours = dir.join(DROP_IN);
+    }
+    others.retain(|path| *path != ours);
+    (ours, others)
 }
 
 /// A file of our own, so that the user's are only read.
 fn edit_podman(runtime: &str) -> Result<Option<(PathBuf, String)>> {
-    let dirs = podman_dirs();
-    let ours = dirs[dirs.len() - 1].join(DROP_IN);
-    let mut earlier = Vec::new();
-    for dir in &dirs {
-        let drop_ins =
-            std::fs::read_dir(dir.join("containers.conf.d")).into_iter().flatten().flatten();
-        let mut drop_ins: Vec<_> = drop_ins.map(|entry| entry.path()).collect();
-        drop_ins.retain(|path| {
-            *path != ours && path.extension().is_some_and(|ending| ending == "conf")
-        });
-        drop_ins.sort();
-        for path in [dir.join("containers.conf")].iter().chain(&drop_ins) {
-            earlier.push(read_toml(path)?);
-        }
-    }
+    let (ours, others) = podman_files();
+    let earlier = others.iter().map(|path| read_toml(path)).collect::<Result<Vec<_>>>()?;
     let old = read_toml(&ours)?;
     let new = podman_drop_in(old.clone(), &earlier, runtime).to_string();
     Ok((new != old.to_string()).then_some((ours, new)))

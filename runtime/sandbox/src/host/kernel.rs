@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::error::Context;
-use crate::{Error, Result, state};
+use crate::{Error, Result, paths};
 
 /// The files of `kernel-config/`, each with its path in that directory.
 pub type Recipe = &'static [(&'static str, &'static str)];
@@ -58,7 +58,7 @@ pub fn install(kernel: &Path, target: &Path) -> Result<bool> {
         return Ok(false);
     }
     super::setup::create_parent(target)?;
-    state::write_atomically(target, &bytes)
+    paths::write_durably(target, &bytes)
         .and_then(|()| fs::set_permissions(target, fs::Permissions::from_mode(0o644)))
         .cannot(format_args!("install the guest kernel as {target:?}"))?;
     Ok(true)

@@ -11,7 +11,7 @@ use crate::error::Context;
 use crate::monitor::Blueprint;
 use crate::settings::{self, SYSTEM_KERNEL, Settings};
 use crate::snapshot::Template;
-use crate::{Error, Result, Runtime, state};
+use crate::{Error, Result, Runtime, paths, process};
 
 pub struct SetupOptions {
     pub allow_emulation: bool,
@@ -37,6 +37,10 @@ impl Runtime {
 
 /// `say` gets a line for each step.
 pub fn setup(options: &SetupOptions, mut say: impl FnMut(String)) -> Result<()> {
+    // Every user's Podman reads what root writes, and fails if it cannot.
+    if process::is_real_root() {
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    }
     // What can be refused is refused before the kernel's long build.
     let mut settings = Settings::load(None)?;
     let was_allowed = settings.allow_emulation;
@@ -103,7 +107,7 @@ pub fn setup(options: &SetupOptions, mut say: impl FnMut(String)) -> Result<()> 
                 write(&path, &text)?;
                 say(format!("{name}: registered in {}; {}", path.display(), engine.next_step()));
             }
-            None => say(format!("{name}: registered already")),
+            None => say(format!("{name}: {}", engine.exemption().unwrap_or("registered already"))),
         }
     }
     Ok(())
@@ -125,5 +129,5 @@ pub fn create_parent(path: &Path) -> Result<()> {
 pub fn write(path: &Path, text: &str) -> Result<()> {
     create_parent(path)?;
     let real = fs::canonicalize(path).unwrap_or(path.to_owned());
-    state::write_atomically(&real, text.as_bytes()).cannot(format_args!("write {path:?}"))
+    paths::write_durably(&real, text.as_bytes()).cannot(format_args!("write {path:?}"))
 }

@@ -31,7 +31,7 @@ const FOR_FILES: [Capability; 8] = [
     Capability::CAP_SETGID,
     Capability::CAP_SETUID,
 ];
-/// To enter a container's network namespace, and to wire it. The filter leaves the last no other use.
+/// To enter a container's network namespace, and to wire it.
 const FOR_NETWORKS: [Capability; 3] =
     [Capability::CAP_NET_ADMIN, Capability::CAP_NET_BIND_SERVICE, Capability::CAP_SYS_ADMIN];
 
@@ -70,6 +70,7 @@ pub fn enter(needs: &Needs) -> Result<()> {
     };
     limit(Resource::Nofile, MAX_DESCRIPTORS).cannot("limit the monitor's descriptors")?;
     limit(Resource::Core, 0).cannot("forbid the monitor's core files")?;
+    sys::wipe_environment();
     log::ration(MAX_LOG_LINES);
     // The first call looks for the kernel's shared library, in ways that a filter would refuse.
     let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
@@ -93,6 +94,7 @@ pub fn enter(needs: &Needs) -> Result<()> {
 
 /// For the calling thread, and those that it starts.
 pub fn seal() -> Result<()> {
+    root::give_up_processes().cannot("unmount QEMU's /proc")?;
     calls::allow_only(calls::CONTROL).cannot("filter the monitor's system calls")
 }
 
@@ -100,6 +102,7 @@ fn confine(role: Role) -> io::Result<()> {
     let (kept, allowed) = match role {
         Role::Vcpu => (&[][..], calls::VCPU),
         Role::Device => (&FOR_FILES[..], calls::DEVICE),
+        Role::Emulator => return root::take_processes(),
     };
     keep_only(&kept.iter().copied().collect()).and_then(|()| calls::allow_only(allowed))
 }

@@ -1,19 +1,26 @@
 //! The monitor's root: a read-only tmpfs with a few devices and parts of `/proc`.
 
+use std::ffi::CStr;
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
+use rustix::mount::{UnmountFlags, mount_bind_recursive, unmount};
+use rustix::thread::UnshareFlags;
 
 use crate::error::Context;
 use crate::mounting::{self, Root, attach, change_root, copy_tree, new_mount};
-use crate::{Result, sys};
+use crate::{Result, process, sys};
 
 pub const USERFAULTFD: &str = "/dev/userfaultfd";
-/// Where the processes are. Of the rest of `/proc`, much would give root the whole host.
-const PROCESSES: &str = "/proc/processes";
+/// All that it has of its own directory in `/proc`. The links in `exe` and `map_files` lead to the
+/// host's writable mounts, and `mem` would let it write code.
+const OWN: [&str; 4] =
+    ["/proc/self/fd", "/proc/self/pagemap", "/proc/self/uid_map", "/proc/self/gid_map"];
+/// QEMU's `/proc`, until QEMU has taken it.
+const PROCESSES: &CStr = c"/proc/processes";
 /// What a dynamically linked program loads from.
 const LIBRARIES: [&str; 6] =
     ["/usr", "/lib", "/lib64", "/nix/store", "/etc/ld.so.cache", "/dev/urandom"];
@@ -35,6 +42,7 @@ impl Needs {
             MOUNT_ATTR_NODEV as NODEV, MOUNT_ATTR_NOEXEC as NOEXEC, MOUNT_ATTR_RDONLY as RDONLY,
         };
         let mut paths = vec![("/proc/sys/net".into(), 0), ("/proc/sys/fs/inotify".into(), RDONLY)];
+        paths.extend(OWN.map(|path| (path.into(), RDONLY)));
         let mut devices = vec!["/dev/null", "/dev/net/tun"];
         match &self.qemu {
             None => devices
@@ -68,10 +76,13 @@ pub fn enter(needs: &Needs) -> Result<()> {
         trees.push((path.clone(), path.is_dir(), tree));
         taken.push(path);
     }
-    // Inside a container whose own /proc is partly masked, the kernel allows only a copy of that.
-    let processes = new_mount("proc", Some(("subset", "pid")));
-    let processes = processes.or_else(|_| copy(Path::new("/proc"), libc::MOUNT_ATTR_RDONLY));
-    trees.push((PROCESSES.into(), true, processes.cannot("show the monitor its /proc")?));
+    if needs.qemu.is_some() {
+        // Inside a container whose own /proc is partly masked, the kernel allows only a copy of that.
+        let processes = new_mount("proc", Some(("subset", "pid")));
+        let processes = processes.or_else(|_| copy(Path::new("/proc"), libc::MOUNT_ATTR_RDONLY));
+        let path = PROCESSES.to_string_lossy().into_owned();
+        trees.push((path.into(), true, processes.cannot("give QEMU a /proc")?));
+    }
 
     let build = || {
         let root = Root { dir: new_mount("tmpfs", Some(("mode", "755")))?, owner: (None, None) };
@@ -79,12 +90,26 @@ pub fn enter(needs: &Needs) -> Result<()> {
         for (path, is_dir, tree) in &trees {
             attach(tree, &root.make(path, *is_dir)?)?;
         }
-        rustix::fs::symlinkat(format!("{PROCESSES}/self"), &root.dir, "proc/self")?;
         sys::set_mount_attributes(root.dir.as_fd(), false, libc::MOUNT_ATTR_RDONLY, 0)?;
         rustix::process::fchdir(&root.dir)?;
-        change_root()
+        change_root()?;
+        // Through the host's mount of it, the device's mode and owner could be changed.
+        process::detach_stdio(process::open_null()?, true)
     };
     build().cannot("make the monitor's root")
+}
+
+/// For the child that becomes QEMU, which opens its own descriptors by name.
+pub fn take_processes() -> io::Result<()> {
+    sys::unshare(UnshareFlags::NEWNS)?;
+    Ok(mount_bind_recursive(PROCESSES, c"/proc")?)
+}
+
+pub fn give_up_processes() -> io::Result<()> {
+    match unmount(PROCESSES, UnmountFlags::DETACH) {
+        Err(rustix::io::Errno::NOENT) => Ok(()),
+        unmounted => Ok(unmounted?),
+    }
 }
 
 fn copy(path: &Path, flags: u64) -> io::Result<OwnedFd> {

@@ -180,7 +180,10 @@ impl Monitor {
         Error::Reported(match self.channel.recv::<Result<Reply, String>>() {
             Ok(Err(reason)) => reason,
             Err(silence) if silence.kind() != io::ErrorKind::TimedOut => {
-                "the VM is gone: its monitor was killed; if the host's OOM killer or its own seccomp filter did it, `dmesg` says so".into()
+                "the VM is gone: its monitor was killed; `dmesg` says so if the host's OOM killer did it, and the audit log if its seccomp filter did".into()
+            }
+            _ if error.kind() == io::ErrorKind::TimedOut => {
+                "the guest did not answer in time; if it has frozen, `pvisor delete --force` ends it".into()
             }
             _ => format!("the connection to the guest broke: {}", describe(error)),
         })

@@ -15,9 +15,9 @@ mod sleep;
 mod start;
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use pvisor_protocol::lock;
 use serde::{Deserialize, Serialize};
 
 pub use self::blueprint::Blueprint;
@@ -163,8 +163,4 @@ pub struct Memory {
     pub ram: u64,
     /// What the guest has to hot-add to have that much.
     pub blocks: Vec<u64>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -5,7 +5,7 @@ mod resolve;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::mount::{
@@ -16,6 +16,7 @@ use rustix::thread::UnshareFlags;
 
 pub use self::resolve::{Root, Target};
 use crate::error::Context;
+use crate::paths::fd_path;
 use crate::{Result, sys};
 
 /// Moves this process to a mount namespace of its own, whose mounts never reach the host.
@@ -73,12 +74,12 @@ pub fn change_root() -> io::Result<()> {
 pub fn overlay(
     lower: &[&Path],
     layer: Option<(&Path, &Path)>,
-    target: &impl AsRawFd,
+    target: &impl AsFd,
 ) -> io::Result<()> {
     let mut held = Vec::new();
     let mut name = |dir: &Path| -> io::Result<String> {
         held.push(File::open(dir)?);
-        Ok(format!("/proc/self/fd/{}", held[held.len() - 1].as_raw_fd()))
+        Ok(fd_path(&held[held.len() - 1]))
     };
     let lower = lower.iter().map(|dir| name(dir)).collect::<io::Result<Vec<_>>>()?.join(":");
     let mut options = format!("userxattr,index=off,lowerdir={lower}");
@@ -86,7 +87,7 @@ pub fn overlay(
         fs::create_dir(work)?;
         options += &format!(",volatile,upperdir={},workdir={}", name(upper)?, name(work)?);
     }
-    let target = format!("/proc/self/fd/{}", target.as_raw_fd());
+    let target = fd_path(target);
     Ok(mount::mount(
         "overlay",
         target,

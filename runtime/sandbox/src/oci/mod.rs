@@ -53,8 +53,13 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
-    let value: Value = serde_json::from_str(text)
-        .map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))?;
+    let value: Value = serde_json::from_str(text).map_err(|error| match error.to_string() {
+        text if text.starts_with("recursion limit") => Error::file(
+            path,
+            format!("line {}: it is nested 128 levels deep; flatten it", error.line()),
+        ),
+        text => Error::file(path, format!("it is not valid JSON: {text}")),
+    })?;
     if !value.is_object() {
         return Err(Error::file(path, "it must hold a JSON object"));
     }

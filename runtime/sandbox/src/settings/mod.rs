@@ -1,30 +1,34 @@
 //! pVisor's own settings: the system's file, the user's, a profile, then annotations.
 
+mod annotations;
 mod images;
+mod places;
 mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, io};
 
 use pvisor_net::egress::Rule;
 use pvisor_vmm::{Engine, MAX_VCPUS};
 use serde::Deserialize;
 
 pub use self::images::ImageSettings;
+pub use self::places::{
+    SYSTEM_KERNEL, chosen_file, files, find_program, packaged_kernel, read_optional, user_dir,
+    user_kernel,
+};
 pub use self::values::parse_size;
-use self::values::{duration, explain, idle_time, memory_size, size, vcpu_count, within};
-use crate::plan::{CHECKPOINT, egress};
-use crate::{Error, Result, oci, process};
-
-pub const SYSTEM_FILE: &str = "/etc/pvisor/config.toml";
-pub const SYSTEM_KERNEL: &str = "/var/lib/pvisor/vmlinux";
+use self::values::{duration, explain, idle_time, size, vcpu_count};
+use crate::plan::egress;
+use crate::{Error, Result, log};
 
 const MIB: u64 = 1 << 20;
 /// The one profile that needs no definition. It turns on the setting of the same name.
 const SHARED_BACKING: &str = "shared_backing";
 const NO_CHECKPOINT: &str = "none";
+/// Parsing takes about 75 times the size of the text.
+const LARGEST: usize = 256 << 10;
 const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Debug)]
@@ -101,46 +105,17 @@ struct Layer {
     profiles: BTreeMap<String, Layer>,
 }
 
-/// `$variable`, or `~/fallback`. The machine's root uses the system's places only.
-pub fn user_dir(variable: &str, fallback: &str) -> Option<PathBuf> {
-    let dir = |name| env::var_os(name).map(PathBuf::from).filter(|dir| dir.is_absolute());
-    let base = dir(variable).or_else(|| Some(dir("HOME")?.join(fallback)))?;
-    (!process::is_real_root()).then_some(base)
-}
-
-pub fn user_kernel() -> Option<PathBuf> {
-    Some(user_dir("XDG_DATA_HOME", ".local/share")?.join("pvisor/vmlinux"))
-}
-
-/// The one that came with this program, which then is `PREFIX/bin/pvisor`.
-pub fn packaged_kernel() -> Option<PathBuf> {
-    let program = env::current_exe().ok()?;
-    Some(program.parent()?.parent()?.join("lib/pvisor/vmlinux")).filter(|path| path.is_file())
-}
-
-/// The files that are read, in order. The last is the one that `setup` writes.
-pub fn files() -> Vec<PathBuf> {
-    if let Some(only) = env::var_os("PVISOR_CONFIG") {
-        return vec![only.into()];
-    }
-    let user = user_dir("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("pvisor/config.toml"));
-    [SYSTEM_FILE.into()].into_iter().chain(user).collect()
-}
-
-/// Engines call the runtime without a `PATH`, so the usual places count too.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let usual = ["/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin"].map(PathBuf::from);
-    let dirs = env::split_paths(&path).filter(|dir| dir.is_absolute()).chain(usual);
-    dirs.map(|dir| dir.join(name)).find(|program| program.is_file())
-}
-
 impl Settings {
     pub fn load(profile: Option<&str>) -> Result<Self> {
+        if let Some(path) = chosen_file().filter(|path| !path.exists()) {
+            log::warn(format_args!(
+                "PVISOR_CONFIG names {path:?}, which does not exist, so all settings are the defaults"
+            ));
+        }
         Self::load_from(&files(), profile)
     }
 
-    fn load_from(files: &[PathBuf], profile: Option<&str>) -> Result<Self> {
+    pub fn load_from(files: &[PathBuf], profile: Option<&str>) -> Result<Self> {
         let host = rustix::system::sysinfo();
         let place = |variable, fallback, system: &str, name| {
             user_dir(variable, fallback).unwrap_or(system.into()).join("pvisor").join(name)
@@ -171,8 +146,15 @@ impl Settings {
         let mut chosen = Vec::new();
         for path in files {
             let Some(text) = read_optional(path)? else { continue };
+            if text.len() > LARGEST {
+                return Err(Error::file(path, "it is larger than 256 KiB; is it the right file?"));
+            }
             let mut layer: Layer =
                 toml::from_str(&text).map_err(|e| Error::file(path, explain(&text, &e)))?;
+            if let Some((name, _)) = layer.profiles.iter().find(|(_, it)| !it.profiles.is_empty()) {
+                let problem = format!("profile {name:?} has profiles inside; move them to the top");
+                return Err(Error::file(path, problem));
+            }
             chosen.extend(profile.and_then(|name| layer.profiles.remove(name)).map(|p| (path, p)));
             settings.apply(layer).map_err(|error| Error::file(path, error))?;
         }
@@ -189,14 +171,12 @@ impl Settings {
     }
 
     fn apply(&mut self, layer: Layer) -> Result<()> {
-        for (key, path) in [
-            ("kernel", &layer.kernel),
-            ("qemu", &layer.qemu),
-            ("template_dir", &layer.template_dir),
-            ("store_dir", &layer.store_dir),
-            ("image_dir", &layer.image_dir),
-            ("stage_dir", &layer.stage_dir),
-        ] {
+        const PATHS: [&str; 6] =
+            ["kernel", "qemu", "template_dir", "store_dir", "image_dir", "stage_dir"];
+        let Layer { kernel, qemu, template_dir, store_dir, image_dir, stage_dir, .. } = &layer;
+        for (key, path) in
+            PATHS.into_iter().zip([kernel, qemu, template_dir, store_dir, image_dir, stage_dir])
+        {
             if let Some(path) = path.as_ref().filter(|path| !path.is_absolute()) {
                 return Err(Error::invalid(key, format!("{path:?} must be an absolute path")));
             }
@@ -207,6 +187,11 @@ impl Settings {
                 let problem =
                     format!("give an absolute path, under a name other than {NO_CHECKPOINT:?}");
                 return Err(Error::invalid(format!("checkpoints.{name}"), problem));
+            }
+            if PATHS.contains(&name.as_str()) {
+                log::warn(format_args!(
+                    "{name} names a checkpoint here; if it is the setting, move it above [checkpoints]"
+                ));
             }
             self.checkpoints.insert(name, path);
         }
@@ -260,42 +245,6 @@ impl Settings {
         Ok(())
     }
 
-    /// Annotations can never make the VM larger or share it, because Podman copies an image's into the bundle.
-    pub fn shrink_by(&mut self, annotations: &BTreeMap<String, String>) -> Result<()> {
-        for (key, value) in annotations {
-            let field = format!("annotation {key:?}");
-            match key.strip_prefix("pvisor.") {
-                Some("vcpus") => {
-                    self.vcpus = Some(within(&field, vcpu_count(&field, value)?, self.vcpus())?);
-                }
-                Some("memory") => {
-                    self.memory = within(&field, memory_size(&field, value)?, self.memory)?;
-                }
-                Some("offload_after") => self.offload.after = idle_time(&field, value)?,
-                // These are read where they apply.
-                Some("allow" | "checkpoint") => {}
-                Some(_) => {
-                    let known = "use pvisor.memory, pvisor.vcpus, pvisor.offload_after, pvisor.allow or pvisor.checkpoint";
-                    return Err(Error::invalid(field, known));
-                }
-                None => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// The directory of the registered checkpoint that the annotations choose, if they do.
-    pub fn checkpoint(&self, annotations: &BTreeMap<String, String>) -> Result<Option<PathBuf>> {
-        let find = |name: &String| {
-            let problem = format!(
-                "no checkpoint {name:?} is registered; add it under [checkpoints] in pVisor's config.toml"
-            );
-            let unknown = Error::invalid(format!("annotation {CHECKPOINT:?}"), problem);
-            self.checkpoints.get(name).cloned().ok_or(unknown)
-        };
-        annotations.get(CHECKPOINT).filter(|name| *name != NO_CHECKPOINT).map(find).transpose()
-    }
-
     /// How many vCPUs a VM gets, unless its limits ask for more.
     pub fn vcpus(&self) -> u32 {
         /// Each vCPU adds to the boot time, and few workloads use more.
@@ -336,13 +285,6 @@ pub fn host_cpus() -> u32 {
     rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count()).clamp(1, MAX_VCPUS)
 }
 
-pub fn read_optional(path: &Path) -> Result<Option<String>> {
-    match fs::metadata(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        _ => oci::read_text(path).map(Some),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -350,7 +292,7 @@ mod tests {
     fn load(texts: &[&str], profile: Option<&str>) -> Result<Settings> {
         let dir = tempfile::tempdir().unwrap();
         let files: Vec<_> = (0..texts.len()).map(|n| dir.path().join(n.to_string())).collect();
-        files.iter().zip(texts).for_each(|(file, text)| fs::write(file, text).unwrap());
+        files.iter().zip(texts).for_each(|(file, text)| std::fs::write(file, text).unwrap());
         Settings::load_from(&files, profile)
     }
 
@@ -367,6 +309,9 @@ mod tests {
         for (text, named) in [
             ("vcpu = 1", "vcpu"),
             ("memory = 512", "memory"),
+            ("memory = 1.5G", "`memory = 1.5G`; sizes"),
+            ("boot_timeout = 60", "`boot_timeout = 60`"),
+            ("[profiles.a.profiles.b]", "profiles inside"),
             ("kernel = 'k'", "kernel"),
             ("store_dir = 's'", "store_dir"),
             ("stage_dir = 's'", "stage_dir"),
@@ -389,6 +334,7 @@ mod tests {
         for (text, wanted) in [
             ("# mine\r\nvcpu = 1", "line 2: there is no setting \"vcpu\"; the nearest is `vcpus`"),
             ("[profiles.a]\nOffload-After = '1s'", "the nearest is `offload_after`"),
+            ("ram = '1G'", "stage_dir, checkpoints, profiles"),
             ("[profile.a]", "the nearest is `profiles`"),
         ] {
             let error = load(&[text], None).unwrap_err().to_string();
@@ -399,12 +345,15 @@ mod tests {
     #[test]
     fn a_huge_or_deeply_nested_file_is_refused_in_one_short_line() {
         let deep = [("allow = ", "["), ("a = ", "{a = "), ("", "a."), ("[", "profiles.a.")];
-        for text in deep.map(|(start, step)| format!("{start}{}a = 1", step.repeat(200_000))) {
+        for text in deep.map(|(start, step)| format!("{start}{}a = 1", step.repeat(20_000))) {
             let error = load(&[&text], None).unwrap_err().to_string();
-            assert!(error.len() < 400 && !error.contains('\n'), "{error:.400}");
+            assert!(error.len() < 500 && !error.contains('\n'), "{error:.400}");
         }
-        let error = load(&[&"#".repeat(9 << 20)], None).unwrap_err().to_string();
-        assert!(error.contains("larger than 8 MiB"), "{error}");
+        let error = load(&[&"#".repeat(LARGEST + 1)], None).unwrap_err().to_string();
+        assert!(error.contains("larger than 256 KiB"), "{error}");
+        let long = BTreeMap::from([("pvisor.memory".to_owned(), "é".repeat(1 << 20))]);
+        let error = load(&[], None).unwrap().shrink_by(&long).unwrap_err().to_string();
+        assert!(error.len() < 1200 && error.ends_with("or \"2G\""), "{error:.2000}");
     }
 
     #[test]

@@ -5,24 +5,41 @@ use std::time::Duration;
 use pvisor_vmm::MAX_VCPUS;
 
 use super::MIB;
-use crate::{Error, Result};
+use crate::{Error, Result, printable};
 
 const MIN_MEMORY: u64 = 16 * MIB;
 
 /// One line, with the nearest key in place of a list of all.
 pub fn explain(text: &str, error: &toml::de::Error) -> String {
     let before = error.span().and_then(|span| text.get(..span.start));
-    let place =
-        before.map_or(String::new(), |it| format!("line {}: ", 1 + it.matches('\n').count()));
-    let unknown = error.message().strip_prefix("unknown field `");
-    let Some((key, known)) = unknown.and_then(|rest| rest.rsplit_once("`, expected one of "))
-    else {
-        return format!("{place}{:.300}", crate::printable(error.message()));
+    let Some(number) = before.map(|it| it.matches('\n').count()) else {
+        return format!("{:.300}", printable(error.message()));
     };
+    let unknown = error.message().strip_prefix("unknown field `");
+    let problem = match unknown.and_then(|rest| rest.rsplit_once("`, expected one of ")) {
+        Some((key, known)) => {
+            let hint = nearest(key, known.split('`').skip(1).step_by(2));
+            format!("there is no setting {:?}; {hint}", key.chars().take(80).collect::<String>())
+        }
+        None => format!(
+            "{:.200} in `{:.80}`; sizes, durations and paths take quotes, as \"1.5G\" and \"60s\" do, \
+             and counts and booleans none",
+            printable(error.message()),
+            printable(text.lines().nth(number).unwrap_or_default().trim()),
+        ),
+    };
+    format!("line {}: {problem}", number + 1)
+}
+
+/// The key that was likely meant, or else all of them.
+pub fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+    const ALIKE: u32 = 700;
     let key: String = key.chars().take(80).collect();
     let likeness = |known: &&str| (1e3 * strsim::jaro(&key.to_lowercase(), known)) as u32;
-    let nearest = known.split('`').skip(1).step_by(2).max_by_key(likeness).unwrap_or_default();
-    format!("{place}there is no setting {key:?}; the nearest is `{nearest}`")
+    match known.clone().max_by_key(likeness).filter(|best| likeness(best) >= ALIKE) {
+        Some(best) => format!("the nearest is `{best}`"),
+        None => format!("there are {}", known.collect::<Vec<_>>().join(", ")),
+    }
 }
 
 pub fn within<T: PartialOrd + std::fmt::Display>(field: &str, value: T, most: T) -> Result<T> {

@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Seek};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,7 @@ use super::parts::{self, INVENTORY, MEMORY, NAMELESS, is_tag};
 use super::{Draft, Trees};
 use crate::error::Context;
 use crate::monitor::Shape;
+use crate::paths::fd_path;
 use crate::resources::MEMORY_BLOCK;
 use crate::state::Wiring;
 use crate::{Error, Result};
@@ -60,8 +61,8 @@ pub struct Checkpoint {
 }
 
 /// A descriptor of our own for the same file, which cannot write.
-fn reopen(file: &impl AsRawFd) -> io::Result<File> {
-    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+fn reopen(file: &impl AsFd) -> io::Result<File> {
+    File::open(fd_path(file))
 }
 
 impl Checkpoint {

@@ -3,7 +3,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Seek};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -13,6 +13,7 @@ use rustix::fs::{AtFlags, CWD};
 use super::envelope::damaged;
 use crate::error::Context;
 use crate::id::random_name;
+use crate::paths::fd_path;
 use crate::{Error, Result};
 
 /// CRIU's name, which Podman looks for.
@@ -118,7 +119,7 @@ impl Draft {
             let missing =
                 || Error::Reported("the monitor has named a part that is not there".into());
             let mut file = earlier.get(usize::from(old)).ok_or_else(missing)?;
-            let from = format!("/proc/self/fd/{}", file.as_raw_fd());
+            let from = fd_path(file);
             let to = path(&self.dir, kind, &self.tag, number);
             if rustix::fs::linkat(CWD, from, CWD, to, AtFlags::SYMLINK_FOLLOW).is_err() {
                 let mut copy = self.add(kind, number)?;

@@ -18,6 +18,7 @@ use super::tree::Tree;
 use super::user::User;
 use crate::container::rootless;
 use crate::error::Context;
+use crate::paths::fd_path;
 use crate::{Error, Result};
 
 /// The newest whose rights have been thought through. An older kernel enforces what it can.
@@ -90,8 +91,7 @@ fn restrict_files(tree: &Tree) -> Result<Option<u32>, RulesetError> {
             _ => AccessFs::WriteFile | AccessFs::Truncate,
         };
         // Landlock neither takes nor needs a rule for a pipe or a memfd.
-        let link =
-            std::fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&fd)));
+        let link = std::fs::read_link(fd_path(fd));
         let has_path =
             link.is_ok_and(|it| it.is_absolute() && !it.to_string_lossy().starts_with("/memfd:"));
         if has_path && kind.is_ok_and(|kind| kind != FileType::Directory) {

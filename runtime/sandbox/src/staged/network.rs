@@ -16,9 +16,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Publication, SandboxOptions};
 use crate::error::Context;
+use crate::paths::{by_short_path, write_atomically};
 use crate::plan::egress;
 use crate::settings::read_optional;
-use crate::state::{by_short_path, write_atomically};
 use crate::{Error, Result};
 
 const SOCKET: &str = "control.sock";

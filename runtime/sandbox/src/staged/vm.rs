@@ -1,6 +1,6 @@
 //! `--isolation vm`: the command runs as a container, from a bundle that is made for it.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use super::user::HOST_NAME;
 use super::{Job, Recipe};
 use crate::container::{Staging, Start};
 use crate::error::Context;
+use crate::paths::fd_path;
 use crate::{CgroupDriver, Container, ContainerId, CreateOptions, Result, Runtime, oci};
 
 /// How long a monitor gets to end by itself. Only then is the emulator's CPU time counted.
@@ -95,9 +96,7 @@ fn config(job: &Job<'_>) -> Value {
     let held = if user.uid == 0 { &all[..] } else { &[] };
     let mut namespaces =
         Vec::from(["pid", "ipc", "uts", "mount"].map(|kind| json!({"type": kind})));
-    namespaces.push(
-        json!({"type": "network", "path": format!("/proc/self/fd/{}", job.network.as_raw_fd())}),
-    );
+    namespaces.push(json!({"type": "network", "path": fd_path(job.network)}));
     let mut linux = json!({});
     if user.uid != 0 {
         // To the file server, the user is root. Setting the container up takes a root too.

@@ -3,6 +3,7 @@
 //! It holds the stdio, forwards signals and exits as the guest process did. Its session with the
 //! guest is that process's lifeline, and its connection to the monitor the VM's.
 
+mod container;
 mod control;
 mod oom;
 mod replace;
@@ -12,12 +13,14 @@ mod view;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use pvisor_protocol::lock;
 use pvisor_protocol::{Channel, Exit, Streams, ToGuest, ToHost, WindowSize};
 
+pub use self::container::stand_in_main;
 use self::control::Control;
 pub use self::control::{Command, Notice};
 pub use self::oom::OomReporter;
@@ -232,10 +235,6 @@ impl StandIn {
     fn monitor(&self) -> MutexGuard<'_, Monitor> {
         lock(&self.monitor)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The exit of a PID 1 kills the other stand-ins in its namespace, so it lets them finish first.

@@ -13,7 +13,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
 use crate::error::Context;
-use crate::{Error, Result, oci, process, state, sys};
+use crate::{Error, Result, oci, paths, process, sys};
 
 /// Each costs a thread or two, on both sides.
 const MAX_PRESERVED: u32 = 256;
@@ -227,7 +227,7 @@ impl HostStdio {
 }
 
 fn send_terminal(socket: &Path, master: &OwnedFd) -> io::Result<()> {
-    let engine = state::by_short_path(socket, |path| UnixStream::connect(path))?;
+    let engine = paths::by_short_path(socket, |path| UnixStream::connect(path))?;
     let fds = [master.as_fd()];
     let mut space = [mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);

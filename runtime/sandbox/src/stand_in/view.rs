@@ -4,7 +4,7 @@
 //! What is read-only in the container is read-only here, whatever the guest kernel does.
 
 use std::ffi::CString;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Context;
 use crate::monitor::{ExportKind, Monitor};
 use crate::mounting::{self, Root, Target, attach, change_root, copy_tree, new_mount};
+use crate::paths::fd_path;
 use crate::plan::Plan;
 use crate::plan::mounts::{Mount, Origin};
 use crate::{Error, Result, log, mountinfo, sys};
@@ -212,7 +213,7 @@ fn bind(mount: &Mount, source: &Path, target: &Target, throughout: bool) -> io::
 fn overlay(mount: &Mount, target: &Target) -> io::Result<()> {
     let options = CString::new(mount.split_options().0.join(","))?;
     let flags = if mount.is_read_only() { MountFlags::RDONLY } else { MountFlags::empty() };
-    let path = format!("/proc/self/fd/{}", target.fd.as_raw_fd());
+    let path = fd_path(&target.fd);
     Ok(mount::mount("overlay", path, "overlay", flags, options.as_c_str())?)
 }
 

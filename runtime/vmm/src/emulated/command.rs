@@ -109,6 +109,7 @@ fn confine(command: &mut Command, inherited: Vec<RawFd>) {
         }
         // Signals from our terminal are not for QEMU.
         rustix::process::setsid()?;
+        crate::stop::confine(crate::Role::Emulator)?;
         // Without the first, running a program would give root all of them back.
         rustix::thread::set_no_new_privs(true)?;
         let none = CapabilitySet::empty();

@@ -152,7 +152,7 @@ impl Transport {
             (VIRTIO_MMIO_QUEUE_NUM, Some(ring)) => ring.size = value.try_into().unwrap_or(0),
             (VIRTIO_MMIO_QUEUE_READY, Some(ring)) if value == 0 => {
                 ring.ready = false;
-                self.worker.stop_ring(index);
+                self.worker.have_ring_stopped(index);
             }
             (VIRTIO_MMIO_QUEUE_READY, Some(ring)) => {
                 ring.ready = true;
@@ -165,6 +165,7 @@ impl Transport {
                 };
                 let [low, high] = registers.accepted.map(u64::from);
                 let features = (high << 32 | low) & self.worker.spec().offered_features();
+                self.worker.have_ring_stopped(index);
                 self.worker.start_ring(index, setup, features);
             }
             _ => {}

@@ -1,7 +1,7 @@
 //! One thread for each device, and the calls by which a transport steers it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,8 @@ pub struct Worker {
     poller: Poller,
     machine: Machine,
     quit: AtomicBool,
+    /// Rings to stop, each for a thread that waits until the sender is dropped.
+    to_stop: Mutex<Vec<(usize, mpsc::Sender<()>)>>,
     kicks: AtomicU64,
     interrupts: Arc<AtomicU64>,
 }
@@ -109,6 +111,21 @@ impl Worker {
         state.rings[ring].stop()
     }
 
+    /// The same for a vCPU, which may not make a device's system calls: the device's thread does it.
+    pub fn have_ring_stopped(&self, ring: usize) {
+        const LOOK_AGAIN: Duration = Duration::from_millis(100);
+        if !lock(&self.state).rings[ring].is_started() {
+            return;
+        }
+        let (sender, done) = mpsc::channel();
+        lock(&self.to_stop).push((ring, sender));
+        self.wake();
+        while done.recv_timeout(LOOK_AGAIN) == Err(mpsc::RecvTimeoutError::Timeout)
+            && self.machine.stop.get().is_none()
+            && !self.quit.load(Ordering::SeqCst)
+        {}
+    }
+
     pub fn wake(&self) {
         self.poller.wake();
     }
@@ -184,6 +201,8 @@ impl Worker {
     }
 
     fn handle(&self, events: &[EpollEvent]) -> bool {
+        let to_stop = std::mem::take(&mut *lock(&self.to_stop));
+        to_stop.into_iter().for_each(|(ring, _waiter)| _ = self.stop_ring(ring));
         let mut state = lock(&self.state);
         for event in events {
             match event.data() {
@@ -228,6 +247,7 @@ impl Workers {
             poller,
             machine: self.machine.clone(),
             quit: AtomicBool::new(false),
+            to_stop: Mutex::default(),
             kicks: AtomicU64::new(0),
             interrupts,
         }));

@@ -29,7 +29,7 @@ const STEPS: &[&str] = &[
     "rt pause $ID; rt resume $ID; rt update --pids-limit $((100 + K % 100)) $ID; rt events --stats $ID >/dev/null",
     "rt offload $ID; ((K % 2)) || rt wake $ID; rt exec $ID md5sum -sc /held.md5",
     "rt exec -d --pid-file io/$K $ID sleep 9999 >/dev/null; kill -KILL $(<io/$K); rm io/$K",
-    "rt fork $ID f$K; rt exec f$K sh -c 'md5sum -sc /held.md5 && rm /held.md5'; rt delete --force f$K",
+    "rt fork --share-volumes $ID f$K; rt exec f$K sh -c 'md5sum -sc /held.md5 && rm /held.md5'; rt delete --force f$K",
     "rt checkpoint --leave-running --image-path $ID/saved $ID; rt exec $ID rm /dev/shm/held /held.md5
     rt rollback $ID $ID/saved; rt exec $ID md5sum -sc /held.md5",
 ];

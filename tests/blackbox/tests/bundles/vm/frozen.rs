@@ -34,9 +34,8 @@ fn try_each_command(freeze: fn(&Bundle)) {
         for (bundle, command) in bundles.iter().zip(commands) {
             scope.spawn(move || {
                 freeze(bundle);
-                bundle
-                    .sh(&format!("PVISOR_CONFIG=settings.toml rt {command}"))
-                    .fails(1, &["did not answer"]);
+                let out = bundle.sh(&format!("PVISOR_CONFIG=settings.toml rt {command}"));
+                out.fails(if command.starts_with("exec") { 255 } else { 1 }, &["did not answer"]);
                 bundle.call(&["delete", "--force", "ID"]).ok();
                 assert_eq!(bundle.read("rootfs/note"), "acknowledged\n");
                 bundle.assert_nothing_left_behind();

@@ -51,19 +51,18 @@ fn the_monitor_has_only_what_it_needs() {
     for qemu in helpers.iter().map(|pid| Path::new("/proc").join(pid.ok())) {
         let wanted = ["0000000000000000", "1", "2"];
         assert_eq!(["CapPrm", "NoNewPrivs", "Seccomp"].map(|it| field(&qemu, it)), wanted);
-        assert_eq!(
-            qemu.join("ns/mnt").read_link().unwrap(),
-            monitor.join("ns/mnt").read_link().unwrap()
-        );
+        assert!(!qemu.join("root/etc/passwd").exists());
     }
 
     let look = format!(
         "cd {monitor:?}; awk '$6 ~ /^rw/ {{ print $5 }}' mountinfo | sort
-        for path in etc/passwd proc/sys/kernel proc/processes/sys $OLDPWD run; do
+        for path in etc/passwd proc/sys/kernel proc/1 proc/processes/1 proc/self/{{exe,map_files,mem}} $OLDPWD run; do
             ! test -e root/$path || echo $path; done
-        awk '/core file/ {{ print $6 }} /open files/ {{ print $5 <= 65536 }}' limits"
+        awk '/core file/ {{ print $6 }} /open files/ {{ print $5 <= 65536 }}' limits
+        tr -d '\\0' <environ
+        for fd in 0 1 2; do grep \"^$(sed -n 's/^mnt_id:.//p' fdinfo/$fd) \" mountinfo | cut -d' ' -f5; done"
     );
-    bundle.sh(&look).prints("/proc/processes\n/proc/sys/net\n0\n1");
+    bundle.sh(&look).prints("/proc/sys/net\n0\n1\n/dev/null\n/dev/null\n/dev/null");
 
     // Each directory that it holds ends at its own top, and opens no device.
     bundle.sh("mknod volume/zero c 1 5; mknod rootfs/zero c 1 5").ok();
@@ -80,4 +79,13 @@ fn the_monitor_has_only_what_it_needs() {
         }
     }
     assert!(exports >= 2, "it holds {exports} exports");
+}
+
+#[test]
+fn a_guest_that_resets_a_device_does_not_run_into_the_filter_of_its_vcpu() {
+    let unbind =
+        "mount -o remount,rw /sys; cd /sys/bus/virtio/drivers/vmw_vsock*; ls | grep virtio >unbind";
+    let bundle = Bundle::running(unbind).with_capabilities(&["CAP_SYS_ADMIN"]);
+    bundle.run().fails(255, &["the connection to the guest broke"]);
+    bundle.assert_nothing_left_behind();
 }

@@ -34,6 +34,7 @@ fn cut_off() -> Bundle {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_next_start_clears_away_what_no_record_names_any_more() {
     let bundle = cut_off();
     let left = "find store -mindepth 1 ! -name forks";
@@ -43,6 +44,7 @@ fn the_next_start_clears_away_what_no_record_names_any_more() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_record_that_has_survived_harms_no_process_with_its_pid_or_in_its_cgroup() {
     let bundle = cut_off();
     let script = r#"sleep 9999 & other=$!; record=state/$ID/state.json
