@@ -9,11 +9,11 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 
 use crate::chunk::{self, Chunk, Frame, Mask, PAGES, Packer, Unpacker};
 use crate::pool::Match;
-use crate::{Error, PAGE_SIZE};
+use crate::{Error, PAGE_SIZE, push_run};
 
 /// For how many offloads a chunk that the guest has asked for counts as part of its working set.
 const WARM_FOR: u8 = 4;
@@ -38,6 +38,8 @@ struct Space {
     frames: Vec<(Frame, u8)>,
     /// Frames with none, by the room that they take.
     vacant: BTreeMap<u64, Vec<u32>>,
+    /// Those that have become vacant since the disk last got its blocks back.
+    left: Vec<u32>,
     end: u64,
     used: u64,
 }
@@ -77,6 +79,7 @@ impl Space {
         if *current == 0 {
             self.used -= Self::room(frame.len);
             self.vacant.entry(Self::room(frame.len)).or_default().push(id);
+            self.left.push(id);
         }
     }
 }
@@ -148,6 +151,23 @@ impl Store {
         written.inspect_err(|_| entry.forget(changed, &mut self.space)).map_err(failed())?;
         self.written += padded.len() as u64;
         Ok(())
+    }
+
+    /// Gives the blocks of vacant frames back, where the file system can take them.
+    pub fn trim(&mut self) {
+        let mut left = std::mem::take(&mut self.space.left);
+        left.sort_unstable();
+        left.dedup();
+        let mut holes = Vec::new();
+        for (frame, _) in
+            left.iter().map(|&id| self.space.frames[id as usize]).filter(|it| it.1 == 0)
+        {
+            push_run(&mut holes, frame.offset..frame.offset + Space::room(frame.len));
+        }
+        for hole in holes {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&self.file, flags, hole.start, hole.end - hole.start);
+        }
     }
 
     /// Notes that the pool has the page at `place`, which holds `bytes`, at `offset`.

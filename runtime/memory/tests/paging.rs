@@ -272,6 +272,20 @@ fn a_second_offload_writes_only_what_has_changed() {
 }
 
 #[test]
+fn the_store_gives_back_the_blocks_of_pages_that_the_guest_no_longer_has() {
+    let (mut guest, store) = (Guest::filled(PAGES), tempfile::tempfile().unwrap());
+    let pager = guest.pager(&store, None, false);
+    offload(&pager);
+    let full = store.metadata().unwrap().blocks();
+    pager.restore().unwrap();
+    (PAGES / 8..PAGES).for_each(|page| guest.write(page, 0));
+    offload(&pager);
+    assert_eq!(store.metadata().unwrap().blocks(), full / 8);
+    pager.restore().unwrap();
+    guest.check(0..PAGES);
+}
+
+#[test]
 fn an_offload_that_is_interrupted_or_cannot_write_discards_nothing() {
     let guest = Guest::filled(1024);
     let pager = guest.pager(&File::options().write(true).open("/dev/full").unwrap(), None, false);

@@ -10,6 +10,7 @@ use super::{Core, Pager};
 use crate::chunk::{self, CHUNK_SIZE, Chunk, Packer};
 use crate::extents::Source;
 use crate::pool::Match;
+use crate::store::Store;
 use crate::{Elsewhere, Error, GoOn, HUGE_PAGE_SIZE, lock, push_run};
 
 /// What [`Pager::prepare`] has found that the guest could share.
@@ -104,6 +105,7 @@ impl Core {
         if flushed.is_err() || matches!(written, Err(Error::Host { .. })) {
             self.with_store(|store| store.keep_copies(|_| 0));
         }
+        self.with_store(Store::trim);
         written.and(flushed).map(|()| copied)
     }
 

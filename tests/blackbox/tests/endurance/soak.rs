@@ -29,10 +29,16 @@ const STEPS: &[&str] = &[
     "rt pause $ID; rt resume $ID; rt update --pids-limit $((100 + K % 100)) $ID; rt events --stats $ID >/dev/null",
     "rt offload $ID; ((K % 2)) || rt wake $ID; rt exec $ID md5sum -sc /held.md5",
     "rt exec -d --pid-file io/$K $ID sleep 9999 >/dev/null; kill -KILL $(<io/$K); rm io/$K",
-    "rt fork --share-volumes $ID f$K; rt exec f$K sh -c 'md5sum -sc /held.md5 && rm /held.md5'; rt delete --force f$K",
-    "rt checkpoint --leave-running --image-path $ID/saved $ID; rt exec $ID rm /dev/shm/held /held.md5
-    rt rollback $ID $ID/saved; rt exec $ID md5sum -sc /held.md5",
+    "rt checkpoint --leave-running --image-path $ID/saved $ID",
+    FORK,
 ];
+
+/// It leaves the parent up to 16 layers of memory, until a rollback.
+const FORK: &str = "rt fork --share-volumes $ID f$K; rt exec f$K sh -c 'md5sum -sc /held.md5 && rm /held.md5'; rt delete --force f$K";
+
+/// It replaces the monitor, and would hide what that leaks. So only `b` forks and rolls back.
+const ROLL_BACK: &str = "rt checkpoint --leave-running --image-path $ID/saved $ID
+    rt exec $ID rm /dev/shm/held /held.md5; rt rollback $ID $ID/saved";
 
 const SANDBOX: &str =
     "mkdir p$K; cd p$K; rt sandbox --name s$K -- sh -c \"echo $K >file\" 2>/dev/null
@@ -51,7 +57,10 @@ fn nothing_fails_or_grows_in_a_mixed_soak() {
         yard.sh(id, start).prints("up");
     }
     let count = AtomicU64::new(0);
-    let take = |id, step: &str| {
+    let take = |id: &str, step: &str| {
+        if (id, step) == ("a", FORK) {
+            return;
+        }
         let number = count.fetch_add(1, Ordering::Relaxed) + 1;
         yard.sh(id, &format!("K={number}; {step}")).prints("");
     };
@@ -59,7 +68,7 @@ fn nothing_fails_or_grows_in_a_mixed_soak() {
     residents.iter().for_each(|id| STEPS.iter().for_each(|step| take(id, step)));
     lifecycle(&yard, 0);
 
-    let (mut random, mut baseline) = (fastrand::Rng::with_seed(seed), None);
+    let (mut random, mut footprints) = (fastrand::Rng::with_seed(seed), Vec::new());
     for number in 1..=PERIODS {
         let (end, take) = (Instant::now() + period, &take);
         std::thread::scope(|scope| {
@@ -76,16 +85,15 @@ fn nothing_fails_or_grows_in_a_mixed_soak() {
                 lifecycle(&yard, count.fetch_add(1, Ordering::Relaxed) + 1);
             }
         });
+        take("b", ROLL_BACK);
         residents
             .iter()
             .for_each(|id| take(id, "rt exec $ID md5sum -sc /held.md5; rt offload $ID"));
         let now = Footprint::of(&yard);
         eprintln!("after period {number}, {count:?} steps: {now}");
-        match &baseline {
-            Some(baseline) => now.assert_no_more_than(baseline),
-            None => baseline = (number == 2).then_some(now),
-        }
+        footprints.push(now);
     }
+    footprints[2..].iter().for_each(|later| later.assert_no_more_than(&footprints[1]));
     let end = "rt delete --force a; rt delete --force b; rt list -q; find store -mindepth 1 ! -name forks";
     yard.sh("-", end).prints("");
 }
