@@ -28,11 +28,11 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use pvisor_protocol::describe;
+use pvisor_protocol::{describe, lock};
 use rustix::event::{EventfdFlags, eventfd};
 
 pub use crate::gateway::{Gateway, NAME_SERVER};
@@ -142,10 +142,6 @@ impl Drop for Network {
             let _ = thread.join();
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The new thread is in the caller's network namespace.
