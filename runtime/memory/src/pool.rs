@@ -69,6 +69,15 @@ impl Pool {
         Ok(Self { dir: dir.to_owned(), list, pages, index, seed, _membership: membership })
     }
 
+    /// Whether `dir` holds a pool, and nothing else.
+    pub fn is_at(dir: &Path) -> bool {
+        let is_ours = |entry: io::Result<fs::DirEntry>| {
+            let name = entry.map(|it| it.file_name()).unwrap_or_default();
+            name == "pages" || name == "index" || name.to_string_lossy().starts_with(LIST_PREFIX)
+        };
+        dir.join("index").is_file() && fs::read_dir(dir).is_ok_and(|mut all| all.all(is_ours))
+    }
+
     /// Clears up after a member whose process has ended. The last one takes the pool with it.
     pub fn leave(dir: &Path, member: &str) -> io::Result<()> {
         let _ = fs::remove_file(dir.join(format!("{LIST_PREFIX}{member}")));

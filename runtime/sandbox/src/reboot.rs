@@ -25,13 +25,13 @@ pub fn boot_id() -> Result<&'static str> {
 }
 
 /// Removes from `store_dir` the pools and forks whose containers were never deleted. Their records
-/// are usually under `/run`, and so gone.
+/// are usually under `/run`, and so gone. The directory may hold other things too.
 pub fn sweep(store_dir: &Path) {
     for entry in fs::read_dir(store_dir).into_iter().flatten().flatten() {
         let (name, path) = (entry.file_name(), entry.path());
         let swept = match name.to_str() {
             Some(Branch::ALL) => Branch::sweep_earlier_boots(&path),
-            Some(name) if name.starts_with(GROUP) => {
+            Some(name) if name.starts_with(GROUP) && Pool::is_at(&path) => {
                 Pool::leave(&path, "").cannot(format_args!("remove {path:?}"))
             }
             _ => Ok(()),

@@ -120,8 +120,21 @@ impl Branch {
     }
 }
 
+/// Those of layers and branches. Anything else there is not ours to remove.
 fn names_in(dir: &Path) -> io::Result<impl Iterator<Item = String>> {
-    Ok(fs::read_dir(dir)?.flatten().filter_map(|it| it.file_name().into_string().ok()))
+    const BOOT_ID: [usize; 5] = [8, 4, 4, 4, 12];
+    let is_hex = |part: &str| part.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_ours = move |name: &String| {
+        name.rsplit_once('-').is_some_and(|(start, random)| {
+            let is_boot =
+                start.split('-').map(str::len).eq(BOOT_ID) && start.split('-').all(is_hex);
+            (is_boot || LAYER.strip_suffix('-') == Some(start))
+                && random.len() >= 8
+                && is_hex(random)
+        })
+    };
+    let names = fs::read_dir(dir)?.flatten().filter_map(|it| it.file_name().into_string().ok());
+    Ok(names.filter(is_ours))
 }
 
 fn sweep(all: &Path, boot: &str) -> io::Result<()> {

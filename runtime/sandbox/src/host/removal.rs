@@ -34,7 +34,9 @@ pub fn unregister(mut say: impl FnMut(String)) -> Result<()> {
     }
     let mut config = read_toml(containerd)?;
     let had_handlers = remove_handlers(&mut config, &runtime.with_file_name(containerd::SHIM));
-    let had_snapshotter = remove_snapshotter(&mut config);
+    // A handler that is left is that of another copy, which can serve the snapshotter too.
+    let is_last = !config.to_string().contains(containerd::SHIM);
+    let had_snapshotter = is_last && remove_snapshotter(&mut config);
     if had_handlers || had_snapshotter {
         write(containerd, &config.to_string())?;
         say(format!(
@@ -90,7 +92,13 @@ fn leave_podman(runtime: &Path, say: &mut impl FnMut(String)) -> Result<()> {
 fn strip_drop_in(config: &mut DocumentMut) -> bool {
     let Some(engine) = table_in(config.as_item_mut(), "engine") else { return false };
     remove_if(engine, "runtime", &[NAME]);
-    PODMAN_LISTS.iter().for_each(|(key, _)| _ = engine.remove(key));
+    for (key, built_in) in PODMAN_LISTS {
+        let Some(names) = engine.get_mut(key).and_then(Item::as_array_mut) else { continue };
+        names.retain(|name| name.as_str() != Some(NAME));
+        if names.iter().all(|name| name.as_str().is_some_and(|name| built_in.contains(&name))) {
+            engine.remove(key);
+        }
+    }
     let runtimes = engine.get_mut("runtimes").and_then(Item::as_table_like_mut);
     let has_no_other = runtimes.is_some_and(|it| it.remove(NAME).is_some() && it.is_empty());
     has_no_other && engine.len() == 1 && config.len() == 1
@@ -201,6 +209,7 @@ mod tests {
     fn podmans_drop_in_stays_only_for_keys_of_the_users() {
         let ours = "[engine]\nruntime = 'pvisor'\nruntime_supports_kvm = []\n[engine.runtimes]\npvisor = []\n";
         assert!(strip_drop_in(&mut ours.parse().unwrap()));
+        assert!(!strip_drop_in(&mut ours.replace("kvm = []", "kvm = ['mine']").parse().unwrap()));
         let mut config = format!("{ours}mine = []\n").parse().unwrap();
         assert!(!strip_drop_in(&mut config));
         assert_eq!(config.to_string(), "[engine]\n[engine.runtimes]\nmine = []\n");

@@ -165,8 +165,9 @@ impl Transport {
                 };
                 let [low, high] = registers.accepted.map(u64::from);
                 let features = (high << 32 | low) & self.worker.spec().offered_features();
-                self.worker.have_ring_stopped(index);
-                self.worker.start_ring(index, setup, features);
+                if self.worker.have_ring_stopped(index) {
+                    self.worker.start_ring(index, setup, features);
+                }
             }
             _ => {}
         }

@@ -112,10 +112,12 @@ impl Worker {
     }
 
     /// The same for a vCPU, which may not make a device's system calls: the device's thread does it.
-    pub fn have_ring_stopped(&self, ring: usize) {
+    /// Returns whether it has, which it may not once the VM has stopped.
+    pub fn have_ring_stopped(&self, ring: usize) -> bool {
         const LOOK_AGAIN: Duration = Duration::from_millis(100);
-        if !lock(&self.state).rings[ring].is_started() {
-            return;
+        let is_stopped = || !lock(&self.state).rings[ring].is_started();
+        if is_stopped() {
+            return true;
         }
         let (sender, done) = mpsc::channel();
         lock(&self.to_stop).push((ring, sender));
@@ -124,6 +126,7 @@ impl Worker {
             && self.machine.stop.get().is_none()
             && !self.quit.load(Ordering::SeqCst)
         {}
+        is_stopped()
     }
 
     pub fn wake(&self) {

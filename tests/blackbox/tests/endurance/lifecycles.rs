@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 use std::sync::Mutex;
+use std::time::Instant;
 
-use pvisor_blackbox::on_kvm;
+use pvisor_blackbox::{PATIENCE, on_kvm};
 
 use crate::footprint::Footprint;
 use crate::{Yard, setting};
@@ -33,7 +34,11 @@ pub fn lifecycle(yard: &Yard, number: u64) {
         _ => (format!("{work}; exit 7"), "rt run -b $ID $ID || [ $? = 7 ]".into()),
     };
     yard.bundle(id, &command, |_| ());
+    let began = Instant::now();
     let out = yard.sh(id, &format!("{script}\ncat v/$ID; rm -r $ID v/$ID"));
+    if began.elapsed() > PATIENCE / 4 {
+        eprintln!("{id} took {:.0?}, and {PATIENCE:?} count as a hang", began.elapsed());
+    }
     out.prints(&format!("{id}\n{id}"));
     assert_eq!(out.stderr, "", "{id}");
 }

@@ -58,3 +58,15 @@ fn a_record_that_has_survived_harms_no_process_with_its_pid_or_in_its_cgroup() {
     bundle.sh(&format!("{PRELUDE}{script}")).prints("stopped\nS");
     bundle.assert_nothing_left_behind();
 }
+
+#[test]
+fn what_else_is_in_the_stores_directory_stays() {
+    let bundle = Bundle::running("true");
+    write_settings(&bundle, &format!("store_dir = {:?}", bundle.path("store")));
+    let script = "stale=$(cat /proc/sys/kernel/random/uuid)-0123456789abcdef
+        mkdir -p store/{group-photos,group-old,forks/{$stale,my-repo,layer-cake}}
+        touch store/group-{photos,old}/index store/group-photos/cat.jpg
+        rt run $ID; cd store; echo * forks/*";
+    let wanted = "forks group-photos forks/layer-cake forks/my-repo";
+    bundle.sh(&format!("{PRELUDE}{script}")).prints(wanted);
+}
