@@ -48,7 +48,8 @@ fn a_bad_annotation_shows_in_describe() {
     let _node = share_node();
     let spec = json!({"containers": [container("a", "true", json!({}))]});
     let pod = Pod::create(Scene::default(), json!({"pvisor.memroy": "1Gi"}), spec);
-    let complaint = r#"invalid annotation "pvisor.memroy": use pvisor.memory"#;
+    let complaint =
+        r#"invalid annotation "pvisor.memroy": after `pvisor.`, the nearest is `memory`"#;
     pod.eventually(&format!("kubectl describe pod $N | grep -om1 '{complaint}'"), complaint);
 }
 

@@ -20,7 +20,7 @@ fn what_a_vm_cannot_honour_is_refused_by_name_with_a_remedy() {
             json!({"destination": "/d", "type": "ext4", "source": "/dev/sda"}),
             ["ext4", "bind that"],
         ),
-        ("/annotations/pvisor.kernel", json!("/tmp/mine"), ["pvisor.kernel", "pvisor.memory"]),
+        ("/annotations/pvisor.kernel", json!("/tmp/mine"), ["pvisor.kernel", "memory, vcpus"]),
         ("/process/user/uid", json!("root"), ["process.user.uid", "config.json"]),
         ("/process/cwd", json!("relative"), ["process.cwd", "absolute"]),
     ] {
@@ -35,7 +35,7 @@ fn a_malformed_deep_or_huge_config_is_refused_with_the_cause() {
     let bundle = Bundle::idle();
     for (text, cause) in [
         ("{\"a\":", "line 1"),
-        (&"[".repeat(100_000), "recursion limit"),
+        (&"[".repeat(100_000), "128 levels"),
         (&" ".repeat(9 << 20), "8 MiB"),
         ("[]", "object"),
     ] {
