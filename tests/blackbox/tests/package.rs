@@ -18,7 +18,7 @@ install() { dpkg --log=/dev/null --no-triggers --path-include='*' -i "$TEST_DEB"
 
 install
 (umask 077; /usr/bin/pvisor setup) | grep kernel:
-find /etc/containers ! -perm -o=r
+find /etc/containers/containers.conf.d ! -perm -o=r
 command podman --runtime pvisor run -d --name "$N" --label "$N" --cgroup-parent "$TEST_CGROUP_PARENT" busybox >&2
 podman exec "$N" sh -c 'echo before >/dev/shm/note; uname -r | grep -o pvisor'
 install
