@@ -17,8 +17,8 @@ use crate::{Error, Result, is_ready, jail, log, printable};
 
 /// How long a monitor that has dropped a session gets to say why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
-/// A request may take any time. But after each such wait for its answer, the monitor must show within
-/// the second that it is still there.
+/// A request may take any time. But after each `SILENCE`, the monitor must show within `PATIENCE`
+/// that it is still there.
 const SILENCE: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(30);
 

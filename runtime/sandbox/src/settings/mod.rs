@@ -347,7 +347,7 @@ mod tests {
         let deep = [("allow = ", "["), ("a = ", "{a = "), ("", "a."), ("[", "profiles.a.")];
         for text in deep.map(|(start, step)| format!("{start}{}a = 1", step.repeat(20_000))) {
             let error = load(&[&text], None).unwrap_err().to_string();
-            assert!(error.len() < 500 && !error.contains('\n'), "{error:.400}");
+            assert!(error.len() < 400 && !error.contains('\n'), "{error:.400}");
         }
         let error = load(&[&"#".repeat(LARGEST + 1)], None).unwrap_err().to_string();
         assert!(error.contains("larger than 256 KiB"), "{error}");
