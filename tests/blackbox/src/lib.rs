@@ -33,6 +33,11 @@ pub fn runtime() -> PathBuf {
         .into()
 }
 
+/// A number that sets a long test's course, from the environment.
+pub fn setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |text| text.parse().expect(variable))
+}
+
 /// Whether pvisor takes the kvm engine here. The other has neither templates nor checkpoints.
 pub fn on_kvm() -> bool {
     static ON_KVM: LazyLock<bool> = LazyLock::new(|| {

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use pvisor_blackbox::{PATIENCE, on_kvm};
+use pvisor_blackbox::{PATIENCE, on_kvm, setting};
 
+use crate::Yard;
 use crate::footprint::Footprint;
-use crate::{Yard, setting};
 
 const AT_ONCE: u64 = 8;
 

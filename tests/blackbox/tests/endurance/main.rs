@@ -52,7 +52,3 @@ impl Yard {
 fn cgroup_parent() -> String {
     std::env::var("TEST_CGROUP_PARENT").unwrap()
 }
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect(name))
-}

@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use pvisor_blackbox::on_kvm;
+use pvisor_blackbox::{on_kvm, setting};
 use serde_json::json;
 
+use crate::Yard;
 use crate::footprint::Footprint;
 use crate::lifecycles::lifecycle;
-use crate::{Yard, setting};
 
 /// The host is measured after each. The first two fill caches.
 const PERIODS: u32 = 10;

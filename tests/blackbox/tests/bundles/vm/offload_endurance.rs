@@ -1,6 +1,8 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use pvisor_blackbox::setting;
+
 use super::sleeper::{MIB, Sleeper, ways_to_wake};
 
 const SLOTS: usize = 16;
@@ -28,10 +30,6 @@ impl Chance {
     fn pause(&mut self) {
         sleep(Duration::from_millis(self.below(40)));
     }
-}
-
-fn number_from(variable: &str, default: u64) -> u64 {
-    std::env::var(variable).map_or(default, |text| text.parse().expect(variable))
 }
 
 fn sums_in(text: &str) -> Vec<&str> {
@@ -88,8 +86,7 @@ fn endure(way: &str, rounds: u64, chance: &mut Chance) {
 #[test]
 #[ignore = "long: runs in make test-full"]
 fn random_offloads_and_wakes_lose_nothing_of_memory_files_or_a_tcp_stream() {
-    let (rounds, seed) =
-        (number_from("PVISOR_OFFLOAD_ROUNDS", 500), number_from("PVISOR_OFFLOAD_SEED", 1));
+    let (rounds, seed) = (setting("PVISOR_OFFLOAD_ROUNDS", 500), setting("PVISOR_OFFLOAD_SEED", 1));
     println!("PVISOR_OFFLOAD_SEED={seed}");
     let mut chance = Chance(seed);
     for way in ways_to_wake() {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use pvisor_blackbox::setting;
+
 use super::Family;
 
 /// A shell's variables, and what is in its tmpfs and in its rootfs. Each holds numbered lines from a seed.
@@ -71,7 +73,6 @@ impl State {
 #[test]
 #[ignore = "long"]
 fn a_tree_of_forks_keeps_each_ones_memory_and_files_as_a_model_predicts() {
-    let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
     let (steps, seed) = (setting("PVISOR_FORK_STEPS", 60), setting("PVISOR_FORK_SEED", 1));
     let Some(family) = Family::start() else { return };
     family.ask("first", "mkdir /w");
